@@ -1,0 +1,3 @@
+from shimkit.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,51 @@
+"""A running Ray cluster does not share the driver's environment: use `runtime_env` instead.
+
+Only variables travel, never code, so a node without shimkit starts as usual.
+"""
+
+from types import ModuleType
+from typing import Any
+
+from shimkit._patch import Upstream
+from shimkit._settings import exported
+from shimkit._wrapping import Site
+
+# What the user's own job-level `runtime_env` says of our variables; it outranks the driver's.
+_set_for_the_job: dict[str, str] = {}
+
+
+def carry_to_job(job_config: ModuleType) -> None:
+    """Reach every task and actor of the job, with the settings as they are at `ray.init()`."""
+    Site(job_config, "JobConfig._serialize").add("settings", _serialize_job)
+
+
+def carry_to_actors(actor: ModuleType) -> None:
+    """Reach each new actor with the settings of that moment, also after `ray.init()`."""
+    Site(actor, "ActorClass._remote").add("settings", _create_actor)
+
+
+def _serialize_job(upstream: Upstream, self: Any) -> Any:
+    theirs = self.runtime_env
+    their_variables = (theirs or {}).get("env_vars") or {}
+    _set_for_the_job.clear()
+    _set_for_the_job.update({k: v for k, v in their_variables.items() if k in exported()})
+    self.set_runtime_env(_with_settings(theirs))
+    try:
+        return upstream(self)
+    finally:
+        self.runtime_env = theirs
+
+
+def _create_actor(upstream: Upstream, self: Any, *args: Any, **options: Any) -> Any:
+    options["runtime_env"] = _with_settings(options.get("runtime_env"))
+    return upstream(self, *args, **options)
+
+
+def _with_settings(runtime_env: Any) -> Any:
+    if not isinstance(runtime_env or {}, dict):
+        return runtime_env  # Ray has the better error message.
+    merged = dict(runtime_env or {})
+    theirs = merged.get("env_vars") or {}
+    if isinstance(theirs, dict):
+        merged["env_vars"] = exported() | _set_for_the_job | theirs
+    return merged

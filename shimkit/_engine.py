@@ -1,0 +1,147 @@
+"""Keeps the patches in force in step with the settings and with what has been imported."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterable
+from types import ModuleType
+
+from shimkit import _hook, _installed, _settings
+from shimkit._libraries import Library
+from shimkit._patch import Patch, Target, patches_of
+from shimkit._wrapping import Site, TargetMovedError
+
+_logger = logging.getLogger("shimkit")
+
+# Nothing is imported while this is held: its holder could wait for a thread that waits for it.
+_lock = threading.RLock()
+_ready: dict[str, tuple[Library, ModuleType]] = {}
+_sites: dict[tuple[str, str], Site] = {}
+_applied: dict[str, list[Site]] = {}
+_mended: set[tuple[str, str]] = set()
+
+failures: dict[str, str] = {}
+ruled_out_by_probe: set[str] = set()
+
+
+def target_modules(library: Library) -> set[str]:
+    return {target.module for patch in patches_of(library) for target in patch.targets}
+
+
+def is_applied(patch: Patch) -> bool:
+    return patch.id in _applied
+
+
+def is_wanted(patch: Patch) -> bool:
+    if patch.id in _settings.listed_in(_settings.DISABLE):
+        return False
+    return not patch.opt_in or patch.id in _settings.listed_in(_settings.ENABLE)
+
+
+def module_ready(library: Library, name: str, module: ModuleType, *, just_now: bool) -> None:
+    """Patch a fully built module. `just_now`: its body has just run, perhaps for a reload."""
+    with _lock:
+        if just_now or _ready.get(name, (library, module))[1] is not module:
+            # Its functions are new objects. The old ones stay in `_applied`, to be undone with it.
+            _mended.difference_update([key for key in _mended if key[1] == name])
+            for key in [key for key in _sites if key[0] == name]:
+                del _sites[key]
+        elif name in _ready:
+            return
+        _ready[name] = (library, module)
+    _settle(library, name, module, late=not just_now)
+
+
+def switch(patterns: Iterable[str], *, on: bool) -> None:
+    ids = _settings.select(patterns)
+    with _lock:
+        _settings.record_switch(ids, on=on)
+        for patch_id in ids:
+            failures.pop(patch_id, None)
+    follow_settings()
+
+
+def follow_settings() -> None:
+    for name, (library, module) in list(_ready.items()):
+        _settle(library, name, module, late=True)
+
+
+def _settle(library: Library, name: str, module: ModuleType, *, late: bool) -> None:
+    for patch in patches_of(library):
+        targets = [target for target in patch.targets if target.module == name]
+        if not targets or patch.id in failures:
+            continue
+        if not is_wanted(patch):
+            _undo(patch.id)
+        elif (patch.id, name) not in _mended:
+            try:
+                if _is_affected(patch, name, module):
+                    _apply(patch, module, targets, late=late)
+            except Exception as error:  # noqa: BLE001 - a patch must never break an import
+                _fail(patch, error)
+
+
+def _is_affected(patch: Patch, name: str, module: ModuleType) -> bool:
+    installed = _installed.find(patch.library, name.partition(".")[0])
+    placement = patch.window.place(installed and installed.version, patch.library.tested)
+    if placement != "unsure":
+        return placement == "inside"
+    if patch.probe and name == patch.targets[0].module and not patch.probe(module):
+        ruled_out_by_probe.add(patch.id)
+        _undo(patch.id)
+    return patch.id not in ruled_out_by_probe
+
+
+def _apply(patch: Patch, module: ModuleType, targets: list[Target], *, late: bool) -> None:
+    with _lock:
+        if (patch.id, targets[0].module) in _mended or not is_wanted(patch):
+            return  # Another thread came first.
+        is_new = patch.id not in _applied
+        sites = _applied.setdefault(patch.id, [])
+        for target in targets:
+            key = (target.module, target.attribute)
+            if key not in _sites or not _sites[key].installed:
+                try:
+                    _sites[key] = Site(module, target.attribute)
+                except TargetMovedError:
+                    if target.optional:
+                        continue
+                    raise
+            sites.append(_sites[key])
+            _sites[key].add(patch.id, target.fix, late=late)
+        if not sites:
+            raise TargetMovedError(f"{module.__name__} has none of the functions to wrap")
+        _mended.add((patch.id, targets[0].module))
+    if is_new:
+        _logger.info("applied %s", patch.id)
+
+
+def _undo(patch_id: str) -> None:
+    with _lock:
+        for site in _applied.pop(patch_id, []):
+            site.remove(patch_id)
+        _mended.difference_update([key for key in _mended if key[0] == patch_id])
+
+
+def _fail(patch: Patch, error: Exception) -> None:
+    _undo(patch.id)
+    moved = isinstance(error, TargetMovedError)
+    reason = f"target moved: {error}" if moved else f"{type(error).__name__}: {error}"
+    if not _settings.is_strict():  # In strict mode, a second import must fail like the first.
+        failures[patch.id] = reason
+    _settings.warn_once(
+        f"{patch.id} could not be applied, and {patch.library.name} runs without it ({reason}). "
+        f"To silence this, set SHIMKIT_DISABLE={patch.id}."
+    )
+
+
+def _undo_all() -> None:
+    for patch_id in list(_applied):
+        _undo(patch_id)
+
+
+_hook.FINDER.undo_patches = _undo_all
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )

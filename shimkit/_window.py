@@ -1,0 +1,53 @@
+"""Which releases a patch is for."""
+
+from typing import Literal, NamedTuple
+
+from packaging.version import InvalidVersion, Version
+
+Placement = Literal["before", "inside", "after", "unsure"]
+
+
+class Window(NamedTuple):
+    """The releases from `first` to `last`. Both `last` and `fixed` stay empty until upstream's fix.
+
+    `fault_is_older` says that `first` is where the patch starts, and not where the fault does.
+    """
+
+    first: str
+    last: str = ""
+    fixed: str = ""
+    fault_is_older: bool = False
+
+    def place(self, version: str | None, tested: str) -> Placement:
+        """Say where `version` falls; `unsure` where the number alone cannot tell."""
+        parsed = parse(version)
+        if parsed is None:
+            return "unsure"
+        release = Version(parsed.base_version)
+        if release < Version(self.first):
+            return "before"
+        if self.fixed and Version(parsed.public) >= Version(self.fixed):
+            return "after"
+        # The commits on both sides of a fix carry the same development number.
+        if parsed.is_prerelease or parsed.local or release > Version(self.last or tested):
+            return "unsure"
+        return "inside"
+
+    def __str__(self) -> str:
+        if not self.fixed:
+            return f"{self.first} and later"
+        return self.first if self.first == self.last else f"{self.first} to {self.last}"
+
+
+def parse(version: str | None) -> Version | None:
+    """Return None for a version that says nothing, such as `main` or `0.0.0+unknown`."""
+    try:
+        parsed = Version(version or "")
+    except InvalidVersion:
+        return None
+    return parsed if any(parsed.release) else None
+
+
+def is_newer(version: str | None, tested: str) -> bool:
+    parsed = parse(version)
+    return parsed is not None and Version(parsed.base_version) > Version(tested)

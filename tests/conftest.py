@@ -1,0 +1,33 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import shimkit
+from shimkit._engine import follow_settings
+from shimkit.patches._reproducing import offline_environment
+
+# The libraries read these as they are imported, which is before any fixture runs.
+_scratch = tempfile.TemporaryDirectory(prefix="shimkit-tests-")
+os.environ.update(offline_environment(_scratch.name))
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _default_settings_in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    monkeypatch.undo()
+    for name in ("SHIMKIT_DISABLE", "SHIMKIT_ENABLE", "SHIMKIT_STRICT"):
+        os.environ.pop(name, None)
+    follow_settings()
+    shimkit._settings._warned.clear()
