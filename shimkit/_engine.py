@@ -82,7 +82,7 @@ def _settle(library: Library, name: str, module: ModuleType, *, late: bool) -> N
 
 
 def _is_affected(patch: Patch, name: str, module: ModuleType) -> bool:
-    installed = _installed.find(patch.library, name.partition(".")[0])
+    installed = _installed.find(patch.library, patch.package_of(name))
     placement = patch.window.place(installed and installed.version, patch.library.tested)
     if placement != "unsure":
         return placement == "inside"

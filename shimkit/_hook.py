@@ -3,16 +3,17 @@
 import os
 import sys
 
-from shimkit._libraries import CARRIERS, LIBRARIES
+from shimkit._libraries import CARRIERS, LIBRARIES, Library
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Iterable, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
 
 _PACKAGES = {package: library for library in LIBRARIES for package in library.packages}
+_targets: "dict[str, Library]" = {}
 _watched = {*_PACKAGES, *CARRIERS}
 
 
@@ -38,16 +39,22 @@ def catch_up() -> None:
     for package in _PACKAGES:
         if sys.modules.get(package) is not None:
             _watch_targets(package)
-    for name in sorted(_watched - _PACKAGES.keys()):
-        module = sys.modules.get(name)
-        if module is not None:
-            _once_built(name, module)
+    _report_imported(CARRIERS)
 
 
 def _watch_targets(package: str) -> None:
     from shimkit._engine import target_modules
 
-    _watched.update(target_modules(_PACKAGES[package]))
+    names = sorted(target_modules(_PACKAGES[package]))
+    _targets.update(dict.fromkeys(names, _PACKAGES[package]))
+    _watched.update(names)
+    _report_imported(names)
+
+
+def _report_imported(names: "Iterable[str]") -> None:
+    for name in names:
+        if (module := sys.modules.get(name)) is not None:
+            _once_built(name, module)
 
 
 def _imported(name: str, module: "ModuleType", *, just_now: bool) -> None:
@@ -55,10 +62,10 @@ def _imported(name: str, module: "ModuleType", *, just_now: bool) -> None:
         from shimkit._carriers import install
 
         install(CARRIERS[name], module)
-    elif name not in _PACKAGES:
+    elif name in _targets:
         from shimkit._engine import module_ready
 
-        module_ready(_PACKAGES[name.partition(".")[0]], name, module, just_now=just_now)
+        module_ready(_targets[name], name, module, just_now=just_now)
 
 
 def _once_built(name: str, module: "ModuleType") -> None:

@@ -77,6 +77,11 @@ class Patch:
 
         return declare
 
+    def package_of(self, module: str) -> str:
+        """Name the package whose version decides for a target, which may lie in a companion."""
+        package = module.partition(".")[0]
+        return package if package in self.library.packages else self.library.packages[0]
+
     def reproducer(self, reproduce: Callable[[], Seen]) -> Callable[[], Seen]:
         """Declare the offline reproducer. It runs in a scratch folder, with the patch on or off."""
         self.reproduce = reproduce

@@ -30,7 +30,7 @@ def record_of(patch: Patch) -> Record:
 
 def _relevant_copy(patch: Patch) -> Installed | None:
     """Of a library that installs under several names, prefer a copy that has the fault."""
-    packages = dict.fromkeys(target.module.partition(".")[0] for target in patch.targets)
+    packages = dict.fromkeys(patch.package_of(target.module) for target in patch.targets)
     copies = [copy for package in packages if (copy := _installed.find(patch.library, package))]
 
     def is_outside(copy: Installed) -> bool:
@@ -54,13 +54,15 @@ def _judge(patch: Patch, copy: Installed) -> tuple[str, str]:
     if patch.id in _engine.failures:
         return "failed", _engine.failures[patch.id]
     if placement == "after":
+        if not window.fixed:
+            return "not-affected", f"not covered after {window.last}; the fault may be there"
         return "fixed-upstream", why
     if placement == "before":
         if window.fault_is_older:
             return "not-affected", f"not covered before {window.first}; the fault may be there"
         return "not-affected", f"the fault came with {window.first}"
     if patch.id in _engine.ruled_out_by_probe:
-        return "fixed-upstream", f"this build does not show the fault, fixed in {window.fixed}"
+        return "fixed-upstream", "this build no longer has the faulty code"
     if patch.id in _settings.listed_in(_settings.DISABLE):
         return "disabled", f"switched off by {_settings.DISABLE} or disable()"
     if not _engine.is_wanted(patch):

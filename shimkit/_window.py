@@ -11,6 +11,7 @@ class Window(NamedTuple):
     """The releases from `first` to `last`. Both `last` and `fixed` stay empty until upstream's fix.
 
     `fault_is_older` says that `first` is where the patch starts, and not where the fault does.
+    Likewise, a `last` without a `fixed` is where the patch ends, and not the fault.
     """
 
     first: str
@@ -28,13 +29,15 @@ class Window(NamedTuple):
             return "before"
         if self.fixed and Version(parsed.public) >= Version(self.fixed):
             return "after"
+        if self.last and not self.fixed and release > Version(self.last):
+            return "after"
         # The commits on both sides of a fix carry the same development number.
         if parsed.is_prerelease or parsed.local or release > Version(self.last or tested):
             return "unsure"
         return "inside"
 
     def __str__(self) -> str:
-        if not self.fixed:
+        if not self.last:
             return f"{self.first} and later"
         return self.first if self.first == self.last else f"{self.first} to {self.last}"
 

@@ -1,0 +1,92 @@
+"""The shape of a `datasets` pipeline: a tree of nodes, each with a live `_state_dict`.
+
+A node that only passes rows on, such as a formatter or a shuffle, shares its child's dict.
+"""
+
+import copy
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from shimkit._patch import Window
+
+MODULE = "datasets.iterable_dataset"
+TRACKER = "https://github.com/huggingface/datasets"
+
+State = dict[str, Any]
+_NOT_POSITIONS = ("epoch", "bit_generator_state")
+
+
+def since_oldest(last: str = "", fixed: str = "") -> Window:
+    """Return the window of a fault that is older than the oldest release covered."""
+    return Window("3.6.0", last, fixed, fault_is_older=True)
+
+
+def is_a(node: Any, class_name: str) -> bool:
+    return any(base.__name__ == class_name for base in type(node).__mro__)
+
+
+def children(node: Any) -> list[Any]:
+    if getattr(node, "_interleaved", None) is not None:  # From 5.1 on, built for each pass.
+        return [node._interleaved]
+    return [node.ex_iterable] if hasattr(node, "ex_iterable") else getattr(node, "ex_iterables", [])
+
+
+def nodes(root: Any) -> Iterator[Any]:
+    yield root
+    for child in children(root):
+        yield from nodes(child)
+
+
+def sharing_state(node: Any) -> list[Any]:
+    """Return `node`, and the nodes below it that have the very same state dict."""
+    below = [child for child in children(node) if child._state_dict is node._state_dict]
+    return [node, *sharing_state(below[0])] if below else [node]
+
+
+def relink(node: Any, linked: State) -> None:
+    """Move the state of `node` into `linked`, the dict that the nodes above still look at."""
+    if node._state_dict is not linked:
+        linked.update(node._state_dict)
+        for sharer in sharing_state(node):
+            sharer._state_dict = linked
+
+
+def stand_in(node: Any, **attributes: Any) -> Any:
+    """Return a copy of `node` to run upstream's code on, with other inputs and the same state."""
+    double = object.__new__(type(node))
+    vars(double).update(vars(node) | attributes)
+    return double
+
+
+def one_after_another(stretches: Iterable[Iterable[Any]]) -> Iterator[Any]:
+    """Flatten without a Python call per row.
+
+    Given a generator, nothing runs before the first row is asked for. Upstream relies on that: it
+    makes an iterator first, and loads the state afterwards.
+    """
+    return itertools.chain.from_iterable(stretches)
+
+
+def at_start(state: Any) -> bool:
+    """Say whether every position in a state is zero."""
+    if isinstance(state, dict):
+        return all(at_start(value) for key, value in state.items() if key not in _NOT_POSITIONS)
+    if isinstance(state, list):
+        return all(map(at_start, state))
+    return not isinstance(state, int) or state == 0
+
+
+def fresh_state(dataset: Any) -> State:
+    """Return the state at the start of the dataset's epoch, leaving a pass under way alone."""
+    double = stand_in(dataset, _ex_iterable=_clone(dataset._ex_iterable), _starting_state_dict=None)
+    double._prepare_ex_iterable_for_iteration()
+    return copy.deepcopy(double._state_dict)  # type: ignore[no-any-return]
+
+
+def _clone(node: Any) -> Any:
+    if hasattr(node, "ex_iterable"):
+        return stand_in(node, ex_iterable=_clone(node.ex_iterable))
+    if hasattr(node, "ex_iterables"):
+        return stand_in(node, ex_iterables=[_clone(child) for child in node.ex_iterables])
+    return stand_in(node)

@@ -1,0 +1,72 @@
+from collections.abc import Iterator
+from typing import Any
+
+from shimkit._patch import Patch, Seen, Upstream, Window
+from shimkit.patches.datasets._checkpoint import keep_marks
+from shimkit.patches.datasets._cursor import Cursor, Mark
+from shimkit.patches.datasets._pipeline import MODULE
+from shimkit.patches.datasets._resuming import resume, source
+
+PATCH = Patch(
+    "datasets-column-batch-resume",
+    symptom="Resuming batch(by_column=...) drops or splits the group that was being gathered.",
+    cause="The rows of the unfinished group count as read, and are not in the state.",
+    cure="Saves the position of the table in which that group began, and replays from there.",
+    window=Window("5.0.0"),
+    opt_in=True,
+)
+
+
+def _gathers_groups(node: Any) -> bool:
+    return getattr(node, "is_batch_accumulate_arrow_table_function", False)
+
+
+keep_marks(PATCH, _gathers_groups)
+
+
+@PATCH.wraps(MODULE, "MappedExamplesIterable._iter_arrow")
+def replay_open_group(upstream: Upstream, self: Any, max_chunksize: int | None = None) -> Any:
+    if not (_gathers_groups(self) and self._state_dict):
+        return upstream(self, max_chunksize)
+    return _groups(upstream, self, max_chunksize)
+
+
+class _GroupCursor(Cursor):
+    """Marks a state of the input, the tables made since, and the pieces used of the next."""
+
+    position: Mark
+
+    def mark(self) -> Mark:
+        return self.position
+
+
+def _groups(upstream: Upstream, node: Any, max_chunksize: int | None) -> Iterator[Any]:
+    cursor, state = _GroupCursor(PATCH.id, node), node._state_dict
+    start = cursor.loaded or Mark(
+        # Saved without this patch: go on as upstream would.
+        input=state["previous_state"] or cursor.input_state(),
+        tables=0,
+        pieces=state["num_examples_since_previous_state"],
+    )
+    state.update(previous_state=None, num_examples_since_previous_state=0)
+    cursor.rewind_input(start["input"])
+    cursor.position = start
+    cursor.publish()
+
+    anchor, anchor_index, before_table = start["input"], 0, start["input"]
+    # Upstream makes one table of finished groups, often empty, for each table that it reads.
+    for index, (key, table) in enumerate(upstream(node, None)):
+        pieces = table.to_batches(max_chunksize) if max_chunksize else [table]
+        for used, piece in enumerate(pieces, start=1):
+            if (index, used) > (start["tables"], start["pieces"]):
+                cursor.position = Mark(input=anchor, tables=index - anchor_index, pieces=used)
+                yield key, piece
+        # A finished group means that the open one began in the table just read.
+        if len(table):
+            anchor, anchor_index = before_table, index
+        before_table = cursor.input_state()
+
+
+@PATCH.reproducer
+def resume_between_groups() -> Seen:
+    return resume(lambda: source().batch(by_column="g", batch_size=4), cuts=[5])

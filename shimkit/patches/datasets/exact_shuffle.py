@@ -1,0 +1,69 @@
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from shimkit._patch import Patch, Seen, Upstream
+from shimkit.patches.datasets._checkpoint import keep_marks
+from shimkit.patches.datasets._cursor import PREFIX
+from shimkit.patches.datasets._pipeline import (
+    MODULE,
+    TRACKER,
+    State,
+    is_a,
+    one_after_another,
+    since_oldest,
+)
+from shimkit.patches.datasets._resuming import resume, source
+from shimkit.patches.datasets._shuffle_replay import ShuffleCursor
+
+_SHUFFLE = "BufferShuffledExamplesIterable"
+
+
+def saves_nothing_of_its_own(module: Any) -> bool:
+    import numpy as np
+
+    rows = module.ExamplesIterable(iter, {})
+    shuffle = getattr(module, _SHUFFLE)(rows, buffer_size=1, generator=np.random.default_rng(0))
+    return bool(shuffle._init_state_dict() == rows._init_state_dict())
+
+
+PATCH = Patch(
+    "datasets-exact-shuffle",
+    symptom="Each resume of a shuffled stream loses the rows in the buffer, and changes the order.",
+    cause="The state holds the position of the shuffle's input, and nothing of the buffer.",
+    cure="Rebuilds the buffer by replaying the last 17 to 20 buffers of input.",
+    window=since_oldest(),
+    upstream=f"{TRACKER}/pull/8408",
+    opt_in=True,
+    probe=saves_nothing_of_its_own,
+)
+
+keep_marks(PATCH, lambda node: is_a(node, _SHUFFLE))
+
+
+@PATCH.wraps(MODULE, f"{_SHUFFLE}.__iter__")
+def shuffle_rows(upstream: Upstream, self: Any) -> Any:
+    return one_after_another(_stretches(upstream, self, arrow=False))
+
+
+@PATCH.wraps(MODULE, f"{_SHUFFLE}._iter_arrow", optional=True)
+def shuffle_tables(upstream: Upstream, self: Any) -> Any:
+    return one_after_another(_stretches(upstream, self, arrow=True))
+
+
+def _stretches(upstream: Upstream, shuffle: Any, *, arrow: bool) -> Iterator[Iterable[Any]]:
+    if shuffle._state_dict:
+        yield from ShuffleCursor(PATCH.id, shuffle, upstream, arrow=arrow).stretches()
+    else:
+        yield upstream(shuffle)
+
+
+@PATCH.wraps(MODULE, f"{_SHUFFLE}.load_state_dict")
+def load_without_false_alarm(upstream: Upstream, self: Any, state_dict: State) -> Any:
+    if any(key.startswith(PREFIX + PATCH.id) for key in state_dict):
+        self._original_state_dict = state_dict  # Or upstream logs that the buffer is lost.
+    return upstream(self, state_dict)
+
+
+@PATCH.reproducer
+def resume_a_shuffle() -> Seen:
+    return resume(lambda: source().shuffle(seed=0, buffer_size=8), cuts=[10])

@@ -1,0 +1,52 @@
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from shimkit._patch import Patch, Seen, Upstream, Window
+from shimkit.patches._reproducing import judge
+from shimkit.patches.datasets._pipeline import MODULE, TRACKER, is_a, stand_in
+from shimkit.patches.datasets._resuming import ROWS, numbers, source
+
+PATCH = Patch(
+    "datasets-node-split",
+    symptom="When the shards do not divide between the ranks, split_dataset_by_node gives rank 0 "
+    "every row and the others none.",
+    cause="Taking every n-th row starts afresh in each batch, and a batch is one row.",
+    cure="Hands the split one batch per rank at a time, so that each rank gets a full batch.",
+    window=Window("4.8.0", "4.8.2", fixed="4.8.3"),
+    upstream=f"{TRACKER}/pull/8081",
+)
+
+
+@PATCH.wraps(MODULE, "StepExamplesIterable._iter_arrow")
+def split_whole_rounds(upstream: Upstream, self: Any) -> Any:
+    batcher = self.ex_iterable
+    # Fixed code batches after the split, and so never has this shape.
+    if not is_a(batcher, "RebatchedArrowExamplesIterable") or (batcher.batch_size or 0) <= 0:
+        return upstream(self)
+
+    def rounds() -> Iterator[Any]:
+        import pyarrow
+
+        # Rows left over from the shared batches may still fill one of this rank's.
+        batches = stand_in(batcher, drop_last_batch=False).iter_arrow()
+        while group := list(itertools.islice(batches, self.step)):
+            tables = [table for _, table in group]
+            yield group[0][0], pyarrow.concat_tables(tables, promote_options="permissive")
+
+    shortest = batcher.batch_size if batcher.drop_last_batch else 1
+    batches = upstream(stand_in(self, ex_iterable=stand_in(batcher, _iter_arrow=rounds)))
+    return ((key, table) for key, table in batches if len(table) >= shortest)
+
+
+@PATCH.reproducer
+def split_one_shard_three_ways() -> Seen:
+    from datasets.distributed import split_dataset_by_node
+
+    shares = [numbers(split_dataset_by_node(source(), rank, 3)) for rank in range(3)]
+    return judge(
+        shares,
+        healthy=[list(range(rank, ROWS, 3)) for rank in range(3)],
+        faulty=len(shares[0]) == ROWS,
+        text=f"three ranks get {[len(share) for share in shares]} rows",
+    )

@@ -1,0 +1,61 @@
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from shimkit._patch import Patch, Seen, Upstream
+from shimkit.patches._reproducing import crash_or
+from shimkit.patches.datasets._pipeline import MODULE, one_after_another, since_oldest
+from shimkit.patches.datasets._resuming import resume, source
+
+_CHUNKS, _CROPPED = "num_chunks_since_previous_state", "cropped_chunk_length"
+
+
+def counts_twice(module: Any) -> bool:
+    """Resume inside a chunk and read the counter: on fixed code, the cure would itself miscount."""
+    import pyarrow
+
+    def tables() -> Iterator[Any]:
+        return enumerate([pyarrow.table({"row": [0, 0, 0]})] * 3)
+
+    node = module.RebatchedArrowExamplesIterable(module.ArrowExamplesIterable(tables, {}), 4)
+    node._init_state_dict().update({_CHUNKS: 2, _CROPPED: 1})
+    next(node._iter_arrow())
+    return bool(node._state_dict[_CHUNKS] > 3)
+
+
+PATCH = Patch(
+    "datasets-rebatch-resume",
+    symptom="Batches read from Arrow data go missing after the second resume, or come again after "
+    "a resume at the end.",
+    cause="A resume inside a chunk counts that chunk twice; and with drop_last_batch, the state at "
+    "the end points into the last batch.",
+    cure="Corrects the count after the first batch, and the position after the last.",
+    window=since_oldest("5.0.1", fixed="5.1.0"),
+    probe=counts_twice,
+)
+
+
+@PATCH.wraps(MODULE, "RebatchedArrowExamplesIterable._iter_arrow")
+def count_chunks_once(upstream: Upstream, self: Any) -> Any:
+    return one_after_another(_batches(upstream, self))
+
+
+def _batches(upstream: Upstream, node: Any) -> Iterator[Iterable[Any]]:
+    state, batches = node._state_dict, upstream(node)
+    if state and state[_CROPPED] and state[_CHUNKS]:
+        first = list(itertools.islice(batches, 1))
+        state[_CHUNKS] = max(state[_CHUNKS] - 1, 0)  # Zero after a last, short batch.
+        yield first
+    yield batches
+    if state and node.drop_last_batch:
+        state.update({"previous_state": node.ex_iterable.state_dict(), _CHUNKS: 0, _CROPPED: 0})
+
+
+@PATCH.reproducer
+def resume_inside_a_chunk() -> Seen:
+    def attempt() -> Seen:
+        return resume(
+            lambda: source(4).with_format("arrow"), [2, 1], lambda stream: stream.iter(batch_size=4)
+        )
+
+    return crash_or(attempt, SystemError, "returned NULL without setting an exception")

@@ -1,0 +1,43 @@
+from typing import Any
+
+from shimkit._patch import Patch, Seen, Upstream
+from shimkit.patches.datasets._pipeline import MODULE, State, at_start, fresh_state, since_oldest
+from shimkit.patches.datasets._resuming import (
+    ROWS,
+    compare,
+    resume_in_later_epoch,
+    shimkit_warnings,
+)
+
+PATCH = Patch(
+    "datasets-resume-epoch",
+    symptom="Resuming in a later epoch starts over unless set_epoch() is called too.",
+    cause="Upstream leaves the epoch to the caller.",
+    cure="Takes the epoch from the state, unless the dataset is in a later one already.",
+    window=since_oldest(),
+    upstream="https://github.com/pytorch/torchtitan/issues/1357",
+    opt_in=True,
+)
+
+
+@PATCH.wraps(MODULE, "IterableDataset.load_state_dict")
+def take_epoch(upstream: Upstream, self: Any, state_dict: State) -> Any:
+    if state_dict and state_dict["epoch"] > self.epoch:
+        # set_epoch() adds a difference to memory that the workers share, so two would add it twice.
+        if hasattr(self._epoch, "fill_"):
+            self._epoch.fill_(state_dict["epoch"])
+        else:
+            self.set_epoch(state_dict["epoch"])
+    return upstream(self, state_dict)
+
+
+@PATCH.wraps(MODULE, "IterableDataset.state_dict")
+def save_epoch_before_first_pass(upstream: Upstream, self: Any) -> Any:
+    state = upstream(self)
+    return fresh_state(self) if state["epoch"] < self.epoch and at_start(state) else state
+
+
+@PATCH.reproducer
+def forget_set_epoch() -> Seen:
+    with shimkit_warnings():
+        return compare(*resume_in_later_epoch(), list(range(ROWS)))

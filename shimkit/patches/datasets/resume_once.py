@@ -1,0 +1,51 @@
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from shimkit._patch import Patch, Seen, Upstream
+from shimkit.patches._reproducing import judge
+from shimkit.patches.datasets._pipeline import MODULE, TRACKER, since_oldest
+from shimkit.patches.datasets._resuming import ROWS, numbers, source
+
+PATCH = Patch(
+    "datasets-resume-once",
+    symptom="After a resume, every later pass skips the same rows, unless set_epoch() is called.",
+    cause="The loaded state is kept, and applied to each pass of its epoch.",
+    cure="Forgets the state once a pass has started from it.",
+    window=since_oldest(),
+    upstream=f"{TRACKER}/issues/7447",
+    opt_in=True,
+)
+
+
+@PATCH.wraps(MODULE, "IterableDataset.__iter__")
+@PATCH.wraps(MODULE, "IterableDataset.iter")
+def use_state_once(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
+    state = self._starting_state_dict
+    was_offered = state is not None and vars(self).get("_shimkit_offered") is state
+    self._shimkit_offered = state
+    return _pass(self, lambda: upstream(self, *args, **kwargs), was_offered)
+
+
+def _pass(dataset: Any, start: Callable[[], Iterator[Any]], was_offered: bool) -> Iterator[Any]:
+    rows = start()
+    first = list(itertools.islice(rows, 1))
+    state = dataset._starting_state_dict
+    if state and state["epoch"] <= dataset.epoch:
+        dataset._starting_state_dict = None
+        # A loader resumed at the end of a pass drops its first iterator unread, and means this one
+        # as the next pass.
+        if was_offered and not first:
+            rows = start()
+    yield from first
+    yield from rows
+
+
+@PATCH.reproducer
+def read_a_second_pass() -> Seen:
+    stream, resumed = source(), source()
+    before = numbers(itertools.islice(stream, 5))
+    resumed.load_state_dict(stream.state_dict())
+    rest, second = numbers(resumed), numbers(resumed)
+    text = f"the pass after the resumed one has {len(second)} of {ROWS} rows"
+    return judge(second, healthy=before + rest, faulty=second == rest, text=text)
