@@ -1,6 +1,47 @@
-"""How every guard says that a shard is empty."""
+"""How every guard decides that a shard is empty, and how it says so.
 
-from collections.abc import Sequence
+A rank with no batch is at fault unless all ranks ran out together after training something. To
+tell, each rank leaves a note in the process group's store as a pass begins and ends. That is no
+collective: ranks may be in different epochs, and only an empty rank ever reads or waits.
+"""
+
+import contextlib
+import gc
+import itertools
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from shimkit._errors import EmptyShardError, ShimkitWarning
+from shimkit._settings import is_strict, warn_once
+
+# Seconds for a peer to reach the end of its pass, and then to look into its next one. The first
+# covers the rest of one step; the second a checkpoint, an evaluation or a slow stream.
+MID_PASS_WAIT = 60.0
+BETWEEN_PASSES_WAIT = 1800.0
+# So many empty passes in a row are a spin. A stream that is dealt anew recovers long before.
+SPIN_PASSES = 100
+
+NOTHING: Any = object()
+STREAM_CAUSES = (
+    "a filter rejects every row of the files dealt to this rank (set_epoch deals them anew)",
+    "there are fewer files or rows than ranks, or than one batch with drop_last",
+    "the data is a one-shot iterator that is used up",
+)
+STREAM_REMEDIES = (
+    "filter the data before sharding it, or split it into more files that each keep some rows",
+    "use fewer ranks, or turn drop_last off",
+    "give the loader a dataset that starts again on each iteration",
+)
+
+_supervisors: list[str] = []
+
+
+class StrictEmptyShardError(EmptyShardError, ShimkitWarning):
+    """What a guard's warning becomes under `SHIMKIT_STRICT`."""
 
 
 def describe(
@@ -24,3 +65,208 @@ def describe(
             *(f"  - {remedy}" for remedy in remedies),
         ]
     )
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    import torch.distributed as dist
+
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
+
+
+@contextlib.contextmanager
+def supervising(trainer: str) -> Iterator[None]:
+    """Keep the guards of bare loaders quiet: `trainer` knows better what they are for."""
+    _supervisors.append(trainer)
+    try:
+        yield
+    finally:
+        _supervisors.remove(trainer)
+
+
+def supervisor() -> str:
+    return _supervisors[-1] if _supervisors else ""
+
+
+class _Note(NamedTuple):
+    times_empty: int = 0
+    fed_at: int = -1  # The last step for which the rank is known to have held a batch.
+    between_passes: int = 1
+
+
+class Watch:
+    """One rank's view of one training loader. A `step` is any count that ranks keep in lockstep."""
+
+    def __init__(
+        self,
+        trainer: str,
+        place: tuple[int, int],
+        causes: Sequence[str] = STREAM_CAUSES,
+        remedies: Sequence[str] = STREAM_REMEDIES,
+    ) -> None:
+        self.trainer = self._channel = trainer
+        self.rank, self.world_size = place
+        self.causes, self.remedies = causes, remedies
+        self.has_trained = False
+        self.empty_passes = 0
+        self._is_joined = False
+        self._note = _Note()
+
+    def fed(self, step: int, *, last: bool = False) -> None:
+        """Tell the peers that this rank holds a batch. Call it before the step's collectives."""
+        self.empty_passes = 0
+        self._post(self._note._replace(fed_at=step, between_passes=int(last)))
+
+    def between_passes(self, between: bool = True) -> None:
+        self._post(self._note._replace(between_passes=int(between)), only_news=True)
+
+    def check(self, epoch: int, step: int) -> None:
+        """Judge an empty training pass: raise, unless the run is valid."""
+        self._count_empty_pass()
+        if self._is_joined:
+            return
+        if not self.has_trained:
+            raise self.error(epoch, "It has had no training batch in this run.")
+        if (why := self.peer_with_data(step)) and not _inside_join():
+            raise self.error(epoch, why)
+
+    def peer_with_data(self, step: int) -> str:
+        """Name a peer that goes on training, or return "" if none is known to."""
+        before = self._note
+        self._post(before._replace(times_empty=before.times_empty + 1, between_passes=1))
+        step = max(step, before.fed_at + 1)
+        for peer in range(self.world_size):
+            if peer != self.rank and (why := self._ask(peer, step)):
+                self._note = before
+                return why
+        return ""
+
+    def error(self, epoch: int, detail: str) -> EmptyShardError:
+        message = describe(
+            self.trainer,
+            rank=self.rank,
+            world_size=self.world_size,
+            epoch=epoch,
+            causes=self.causes,
+            remedies=self.remedies,
+            detail=detail,
+        )
+        return EmptyShardError(message)
+
+    def warn(self, epoch: int, detail: str) -> None:
+        message = str(self.error(epoch, detail))
+        if is_strict():
+            raise StrictEmptyShardError(message)
+        warn_once(message, key=f"{self.trainer}: {detail}")
+
+    def _count_empty_pass(self) -> None:
+        if not self.empty_passes:  # The look is too slow for every pass of a long streak.
+            self._is_joined = _inside_join()
+        self.empty_passes += 1
+
+    def _ask(self, peer: int, step: int) -> str:
+        start, pause = time.monotonic(), 0.001
+        # A peer without a note is not reading this loader, and so has no say.
+        while (note := self._read(peer)) and note.times_empty < self._note.times_empty:
+            waited = time.monotonic() - start
+            if note.fed_at >= step:
+                return f"Rank {peer} still has data, and would wait for this rank."
+            if not note.between_passes and waited > MID_PASS_WAIT:
+                return f"Rank {peer} is still inside an epoch after {MID_PASS_WAIT:g} s."
+            if waited > BETWEEN_PASSES_WAIT:
+                break
+            if pause < 1 <= 1.2 * pause:
+                logging.getLogger("shimkit").warning(
+                    "rank %d has run out of data; waiting to hear from rank %d", self.rank, peer
+                )
+            time.sleep(pause)
+            pause = min(1.2 * pause, 1)
+        return ""
+
+    def _post(self, note: _Note, *, only_news: bool = False) -> None:
+        is_old = only_news and note == self._note != _Note()
+        self._note = note
+        if not is_old and (store := self._store()) is not None:
+            with contextlib.suppress(RuntimeError):  # The store's host has finished and gone.
+                store.set(f"shimkit/{self._channel}/{self.rank}", " ".join(map(str, note)))
+
+    def _read(self, peer: int) -> _Note | None:
+        if (store := self._store()) is not None:
+            with contextlib.suppress(RuntimeError):
+                # Unlike `get`, this does not block on a missing key.
+                words = store.compare_set(f"shimkit/{self._channel}/{peer}", "", "-").split()
+                if len(words) == len(_Note._fields):
+                    return _Note(*map(int, words))
+        return None
+
+    def _store(self) -> Any:
+        import torch.distributed as dist
+
+        if self.world_size == 1 or not (dist.is_available() and dist.is_initialized()):
+            return None
+        is_ours = dist.get_world_size() == self.world_size
+        return dist.distributed_c10d._get_default_store() if is_ours else None
+
+
+class LoaderWatch(Watch):
+    """For a loader in the user's own loop, which is a training loader once it feeds a backward."""
+
+    _steps = 0
+    _channels = itertools.count()
+    _feeding: "LoaderWatch | None" = None
+
+    @classmethod
+    def before_backward(cls) -> None:
+        """Credit the loader that gave the latest batch."""
+        watch = cls._feeding
+        if watch is not None and not watch.has_trained:
+            watch.has_trained = True
+            watch._channel = f"loader-{next(cls._channels)}"
+            watch.fed(cls._steps)
+        cls._steps += 1
+
+    def over(self, batches: Iterable[Any], epoch: int, *, resumed: bool) -> Iterator[Any]:
+        """Yield one pass unchanged. A `resumed` pass may well have nothing left."""
+        if _supervisors:
+            yield from batches
+            return
+        if self.has_trained:
+            self.between_passes()
+        batches = iter(batches)
+        with supervising(self.trainer):  # The loader may wrap another guarded one.
+            batch = next(batches, NOTHING)
+        if batch is NOTHING:
+            if not resumed:
+                self._judge(epoch)
+            return
+        if self.has_trained:
+            self.fed(LoaderWatch._steps)
+        try:
+            while batch is not NOTHING:
+                LoaderWatch._feeding = self
+                yield batch
+                del batch  # Upstream does not hold a batch while it loads the next.
+                batch = next(batches, NOTHING)
+        finally:
+            if LoaderWatch._feeding is self:
+                LoaderWatch._feeding = None
+        if self.has_trained:
+            self.between_passes()
+
+    def _judge(self, epoch: int) -> None:
+        if self.has_trained:
+            self.check(epoch, LoaderWatch._steps)
+            if self.empty_passes == SPIN_PASSES and not self._is_joined:
+                self.warn(epoch, f"No rank has had a batch for {SPIN_PASSES} epochs.")
+        else:
+            self._count_empty_pass()
+            if not self._is_joined:
+                self.warn(epoch, "That is harmless if this loader is not for training.")
+
+
+def _inside_join() -> bool:
+    """Say whether DDP's `join()` is in force. It keeps no register, so look for its object."""
+    join = getattr(sys.modules.get("torch.distributed.algorithms.join"), "Join", None)
+    holders = gc.get_referrers(join) if join else ()
+    return any(type(each) is join and getattr(each, "_enable", True) for each in holders)

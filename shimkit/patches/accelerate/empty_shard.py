@@ -1,0 +1,136 @@
+"""A prepared loader with nothing in it ends in silence, or crashes on a batch of `None`."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from shimkit._patch import Patch, Seen, Upstream, Window
+from shimkit.patches._empty_shard import (
+    NOTHING,
+    LoaderWatch,
+    Watch,
+    rank_and_world_size,
+    supervisor,
+)
+
+PATCH = Patch(
+    "accelerate-empty-shard",
+    symptom="A rank whose prepared loader is empty skips the epoch while its peers hang. With "
+    "dispatch_batches, an empty rank 0 gives an unrelated TypeError.",
+    cause="DataLoaderShard ends like any finished epoch, and DataLoaderDispatcher broadcasts a "
+    "batch of None.",
+    cure="Raises EmptyShardError if the loader has fed a backward pass and a peer still has data, "
+    "or in place of the dispatcher's crash. Warns if the loader may be for evaluation.",
+    window=Window("1.0.0", fault_is_older=True),
+    upstream="https://github.com/huggingface/transformers/issues/32090",
+    needs=("torch",),
+)
+
+_MODULE = "accelerate.data_loader"
+# Kept beside the loaders, so that they pickle and copy as they do without the patch.
+_watches: WeakKeyDictionary[Any, LoaderWatch] = WeakKeyDictionary()
+_dispatched_any: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+
+
+def _watch_of(loader: Any) -> LoaderWatch:
+    if loader not in _watches:
+        _watches[loader] = LoaderWatch("accelerate", rank_and_world_size())
+    return _watches[loader]
+
+
+@PATCH.wraps(_MODULE, "DataLoaderShard.__iter__")
+def _iterate_shard(upstream: Upstream, self: Any) -> Iterator[Any]:
+    batches = _without_placeholder(self, upstream(self))
+    yield from _watch_of(self).over(batches, self.iteration, resumed=_is_resuming(self))
+
+
+def _is_resuming(loader: Any) -> bool:
+    skippers = (loader, loader.batch_sampler, loader.sampler)
+    has_loaded_state = getattr(loader, "next_iter_state", None) is not None
+    return has_loaded_state or any(getattr(each, "skip_batches", 0) for each in skippers)
+
+
+def _without_placeholder(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    """Older releases yield `None` for an empty loader and then crash. End as newer ones do."""
+    first = next(batches, NOTHING)
+    if first is None and inspect.isgenerator(batches):
+        # A collate function may return None too, but then upstream has a batch in hand.
+        names = inspect.getgeneratorlocals(batches)
+        if "dataloader_iter" in names and names.keys().isdisjoint({"current_batch", "batch_index"}):
+            loader.end()
+            return
+    if first is not NOTHING:
+        yield first
+        del first
+        yield from batches
+
+
+@PATCH.wraps(_MODULE, "skip_first_batches")
+def _skip_first_batches(upstream: Upstream, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    rest = upstream(dataloader, *args, **kwargs)
+    _watches[rest] = _watch_of(dataloader)  # What trains on the rest trains on the whole.
+    return rest
+
+
+@PATCH.wraps("accelerate.accelerator", "Accelerator.backward")
+def _backward(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
+    LoaderWatch.before_backward()
+    return upstream(self, *args, **kwargs)
+
+
+@PATCH.wraps(_MODULE, "DataLoaderDispatcher._fetch_batches")
+def _fetch_batches(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
+    fetched = upstream(self, *args, **kwargs)
+    if self not in _dispatched_any:
+        _, (structure, *_) = fetched
+        _dispatched_any[self] = structure is not None
+    return fetched
+
+
+@PATCH.wraps(_MODULE, "DataLoaderDispatcher.__iter__")
+def _iterate_dispatcher(upstream: Upstream, self: Any) -> Iterator[Any]:
+    """Only replace the crash, which every rank has, whatever the loader is for."""
+    _dispatched_any.pop(self, None)
+    try:
+        yield from _watch_of(self).over(upstream(self), self.iteration, resumed=True)
+    except (TypeError, ValueError):
+        if _dispatched_any.get(self, True):
+            raise
+        watch = Watch(
+            f"accelerate (under {supervisor()})" if supervisor() else "accelerate",
+            rank_and_world_size(),
+            causes=(
+                "a filter or a split by rank leaves rank 0 no rows",
+                "with drop_last, there are fewer batches than ranks",
+                "the data is a one-shot iterator that is used up, or a resume skipped all of it",
+            ),
+            remedies=(
+                "give rank 0 the whole dataset, not a share of it",
+                "turn drop_last off, or use fewer ranks",
+                "give the loader a dataset that starts again on each iteration",
+            ),
+        )
+        detail = "Rank 0 reads for all ranks (dispatch_batches), and has no batch for them."
+        raise watch.error(self.iteration, detail) from None
+
+
+@PATCH.reproducer
+def _reproduce() -> Seen:
+    from accelerate import Accelerator, DataLoaderConfiguration
+    from torch.utils.data import DataLoader
+
+    from shimkit.patches._ranks import results_of, run_ranks
+
+    def iterate(rank: int) -> Any:
+        dispatching = DataLoaderConfiguration(dispatch_batches=True)
+        accelerator = Accelerator(cpu=True, dataloader_config=dispatching)
+        return list(accelerator.prepare(DataLoader([1.0] * 4 * rank)))
+
+    outcomes = run_ranks(iterate)
+    first = outcomes[0]
+    if first.error == "EmptyShardError":
+        return Seen(False, "dispatching from an empty rank 0: EmptyShardError")
+    if first.error == "TypeError" and "NoneType" in first.value:
+        return Seen(True, "dispatching from an empty rank 0: a TypeError about NoneType")
+    raise RuntimeError(f"neither the fault nor the guard: {results_of(outcomes)}")

@@ -1,0 +1,1 @@
+"""Patches for Lightning, under its own name and the stand-alone ones."""

@@ -1,0 +1,67 @@
+"""The guard up to torchtitan 0.3, whose datasets loop with `while True`."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from shimkit._patch import Upstream
+from shimkit.patches._empty_shard import Watch, rank_and_world_size
+from shimkit.patches.torchtitan._spin import Streak, watch_at
+
+
+@dataclass
+class _Reading:
+    samples: int = 0
+    passes: int = 0
+    streak: Streak = field(default_factory=Streak)
+
+
+_readings: WeakKeyDictionary[Any, _Reading] = WeakKeyDictionary()
+
+
+def remember_rank(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> None:
+    upstream(self, *args, **kwargs)
+    given = inspect.signature(upstream).bind(self, *args, **kwargs).arguments
+    # Plain data on the dataset, so that it reaches spawned workers.
+    self._shimkit_place = (given.get("dp_rank", 0), given.get("dp_world_size", 1))
+
+
+def count_samples(upstream: Upstream, self: Any) -> Iterator[Any]:
+    reading = _readings[self] = _Reading()
+    is_resumed = self._sample_idx or getattr(self._data, "_starting_state_dict", None)
+    for sample in upstream(self):
+        reading.samples += 1
+        yield sample
+    if not (reading.samples or is_resumed or _worker()):
+        _watch(self).warn(0, "That is harmless if this finite dataset is not for training.")
+
+
+def stop_spinning(upstream: Upstream, self: Any) -> Any:
+    """Runs as each pass begins."""
+    if self.infinite and (reading := _readings.get(self)):
+        # A tiny shard takes several passes to fill one sample, so a growing buffer is progress.
+        buffer = getattr(self, "_inputs_buffer", None) or getattr(self, "_token_buffer", ())
+        epoch = getattr(self._data, "epoch", getattr(self, "_epoch", reading.passes))
+        reading.passes += 1
+        streak = reading.streak
+        streak.begin_pass(epoch, (reading.samples, len(buffer)))
+        # A table keeps its rows, so only its first pass, after a resume, can differ from the rest.
+        if streak.is_hopeless() or (streak.passes >= 2 and hasattr(self._data, "__len__")):
+            reader = _worker() or "This data-parallel rank"
+            detail = f"{reader} got no sample from {streak.passes} passes in a row."
+            raise _watch(self).error(streak.first_epoch, detail)
+    return upstream(self)
+
+
+def _watch(dataset: Any) -> Watch:
+    return watch_at(getattr(dataset, "_shimkit_place", None) or rank_and_world_size())
+
+
+def _worker() -> str:
+    """Name this process if it is one of several workers."""
+    from torch.utils.data import get_worker_info
+
+    info = get_worker_info()
+    return f"Worker {info.id} of {info.num_workers}" if info and info.num_workers > 1 else ""

@@ -1,0 +1,120 @@
+import accelerate
+import pytest
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration
+from packaging.version import Version
+from torch.utils.data import DataLoader
+
+from shimkit.patches._ranks import run_ranks
+from support import shard_loops, shards
+from support.patches import assert_three_ways
+from support.shards import assert_reported, completed, row, unguarded
+
+YIELDS_NONE = Version(accelerate.__version__) < Version("1.12")
+
+
+class Loop(shard_loops.Loop):
+    def __init__(self, dispatch=False):
+        config = DataLoaderConfiguration(dispatch_batches=dispatch)
+        self.accelerator = Accelerator(cpu=True, dataloader_config=config)
+        self.prepare, self.backward = self.accelerator.prepare, self.accelerator.backward
+        model = shards.Net()
+        self.model, self.optimizer = self.prepare(model, torch.optim.SGD(model.parameters(), 0.01))
+
+    def stream(self, *batches, **options):
+        """accelerate gives each rank every second row."""
+        return super().stream(*(2 * each for each in batches), **options)
+
+    def stateful(self, rows):
+        self.accelerator.dataloader_config.use_stateful_dataloader = True
+        loader = self.prepare(DataLoader(rows))
+        return loader, loader
+
+
+class TestShard(shard_loops.LoaderGuardTests):
+    name = "accelerate"
+
+    @pytest.fixture
+    def make(self):
+        return Loop
+
+    def assert_fault(self, outcomes):
+        if YIELDS_NONE:
+            assert any("NoneType" in str(outcome.value) for outcome in outcomes), outcomes
+        else:
+            super().assert_fault(outcomes)
+
+    def test_all_empty_goes_unnoticed_without_the_guard(self, make):
+        if YIELDS_NONE:
+            self.assert_fault(unguarded(shard_loops.training(make, [(0,), (0,)])))
+        else:
+            super().test_all_empty_goes_unnoticed_without_the_guard(make)
+
+
+def dispatching():
+    return Loop(dispatch=True)
+
+
+def test_reproducer():
+    assert_three_ways("accelerate-empty-shard", affected=True)
+
+
+@pytest.mark.parametrize(("sizes", "epoch"), [((0,), 0), ((2, 0), 1)])
+def test_dispatching_from_an_empty_rank(sizes, epoch):
+    job = shard_loops.training(dispatching, [sizes, (2,)])
+    for rank, outcome in enumerate(run_ranks(job)):
+        assert_reported(outcome, "accelerate", rank, epoch)
+        assert "Rank 0 reads for all ranks" in outcome.value
+    assert unguarded(job)[0].error == "TypeError"
+
+
+def test_rank_1_needs_no_data_when_rank_0_dispatches():
+    assert completed(shard_loops.training(dispatching, [(2,), (0,)])) == [6, 6]
+
+
+def test_an_unrelated_crash_of_the_dispatcher_keeps_its_name():
+    def job(rank):
+        loader = DataLoader([1] * 4, collate_fn=lambda rows: {"x": "text"})
+        return list(dispatching().prepare(loader))
+
+    assert run_ranks(job)[0].error == "TypeError"
+
+
+@pytest.mark.parametrize("kind", ["table", "stream", "dispatched stream"])
+def test_skipping_a_whole_epoch(kind):
+    def job(rank):
+        loop = Loop(dispatch=kind == "dispatched stream")
+        loader = loop.prepare(DataLoader([row(1)] * 4)) if kind == "table" else loop.stream(2)
+        before = loop.train(loader, 1)
+        skipped = loop.train(accelerate.skip_first_batches(loader, 2), 1)
+        return before, skipped, loop.train(loader, 1)
+
+    assert completed(job) == [(2, 0, 2)] * 2
+
+
+def test_training_on_the_rest_of_an_epoch_makes_the_loader_sure():
+    def job(rank):
+        loop = Loop()
+        loader = loop.stream(3, 0 if rank else 3)
+        loop.train(loop.accelerator.skip_first_batches(loader, 1), 1)
+        loop.train(loader, 1)
+
+    assert run_ranks(job)[1].error == "EmptyShardError"
+
+
+def test_a_dispatched_run_is_bit_identical():
+    def job(rank):
+        loop = dispatching()
+        return loop.train(loop.stream(3)), shards.fingerprint(loop.model)
+
+    shards.assert_same_when_unguarded(job)
+
+
+emptied_later = shard_loops.training(Loop, [(2,), (2, 0)])
+
+
+def test_torchrun_ends_the_job():
+    message = "accelerate: empty shard on rank 1 of 2 in epoch 1"
+    assert "Rank 0 still has data" in shards.assert_torchrun_fails(
+        __file__, "emptied_later", message
+    )

@@ -1,0 +1,75 @@
+import functools
+
+import lightning.fabric
+import lightning_fabric
+import pytest
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from shimkit.patches._ranks import run_ranks
+from support import shard_loops, shards
+from support.patches import assert_three_ways
+
+NAME = "Lightning Fabric"
+
+
+class Loop(shard_loops.Loop):
+    def __init__(self, package=lightning.fabric):
+        self.fabric = package.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+        self.fabric.launch()
+        self.prepare, self.backward = self.fabric.setup_dataloaders, self.fabric.backward
+        model = shards.Net()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        self.model, self.optimizer = self.fabric.setup(model, optimizer)
+
+    def stateful(self, rows):
+        loader = StatefulDataLoader(rows)
+        return self.prepare(loader, use_distributed_sampler=False), loader
+
+    def join(self):
+        return self.model._forward_module.join()
+
+
+class TestFabric(shard_loops.LoaderGuardTests):
+    name = NAME
+
+    @pytest.fixture
+    def make(self):
+        return Loop
+
+
+def test_reproducer():
+    assert_three_ways("lightning-fabric-empty-shard", affected=True)
+
+
+def test_the_stand_alone_package():
+    make = functools.partial(Loop, lightning_fabric)
+    job = shard_loops.training(make, [(2,), (2, 0)])
+    shards.assert_reported(run_ranks(job)[1], NAME, 1, 1)
+    shards.assert_stuck(shards.unguarded(job, shards.HANG))
+    assert shards.completed(shard_loops.training(make, [(2, 0), (2, 0)])) == [2, 2]
+
+
+def test_a_loader_from_accelerate_inside_gives_one_report():
+    def job(rank):
+        loop = Loop()
+        config = DataLoaderConfiguration(dispatch_batches=False)
+        inner = Accelerator(cpu=True, dataloader_config=config).prepare(
+            DataLoader(shards.Passes(0))
+        )
+        return loop.train(loop.prepare(inner))
+
+    for _, (warning,) in shards.completed(shards.with_warnings(job)):
+        assert warning.startswith(NAME)
+
+
+emptied_later = shard_loops.training(Loop, [(2,), (2, 0)])
+
+
+def test_torchrun_ends_the_job():
+    message = f"{NAME}: empty shard on rank 1 of 2 in epoch 1"
+    assert "Rank 0 still has data" in shards.assert_torchrun_fails(
+        __file__, "emptied_later", message
+    )

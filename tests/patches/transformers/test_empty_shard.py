@@ -1,0 +1,253 @@
+import copy
+import os
+import pickle
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from packaging.version import Version
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainerCallback
+
+from shimkit.patches._ranks import results_of, run_ranks
+from support import shards
+from support.patches import assert_three_ways
+from support.shards import Net, Passes, assert_reported, completed, row, unguarded
+
+NAME = "transformers Trainer"
+
+
+def stream(*batches, **options):
+    """accelerate gives each rank every second row of its stream."""
+    return Passes(*(2 * each for each in batches), **options)
+
+
+def trainer_for(rows, kind=Trainer, *, dispatch=False, model=None, callbacks=None, **options):
+    defaults = {"max_steps": 6, "per_device_train_batch_size": 1, "save_strategy": "no"}
+    arguments = Seq2SeqTrainingArguments(
+        "out",
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+        learning_rate=0.1,
+        accelerator_config={"dispatch_batches": dispatch},
+        **defaults | options,
+    )
+    return kind(model or Net(), arguments, train_dataset=rows, callbacks=callbacks)
+
+
+def train(rows, kind=Trainer, *, resume=None, **options):
+    trainer = trainer_for(rows, kind, **options)
+    trainer.train(resume_from_checkpoint=resume)
+    trainer.save_model("final")
+    return trainer.state.global_step
+
+
+def saved():
+    return sorted(str(path.parent) for path in Path().rglob("model.safetensors"))
+
+
+def test_reproducer():
+    assert_three_ways("transformers-empty-shard", affected=True)
+
+
+@pytest.mark.parametrize("empty", [0, 1])
+def test_one_empty_rank(empty):
+    def job(rank):
+        return train(stream(0 if rank == empty else 6), save_strategy="epoch")
+
+    assert_reported(run_ranks(job)[empty], NAME, empty, 0)
+    assert saved() == []
+    outcomes = unguarded(lambda rank: train(stream(0 if rank == empty else 6)), 10)
+    assert outcomes[empty][:2] == ("returned", 0)
+    shards.assert_stuck(outcomes)
+    assert saved() == (["final"] if empty == 0 else [])
+
+
+@pytest.mark.parametrize("rows", [stream(0), [row(1)] * 3], ids=["stream", "3 rows, drop_last"])
+def test_all_ranks_empty(rows):
+    def job(rank):
+        return train(rows, per_device_train_batch_size=2, dataloader_drop_last=True)
+
+    for rank, outcome in enumerate(run_ranks(job)):
+        assert_reported(outcome, NAME, rank, 0)
+    assert saved() == []
+    assert results_of(unguarded(job)) == [0, 0]
+    assert saved() == ["final"]
+
+
+@pytest.mark.parametrize("when", ["from the start", "at a rollover"])
+def test_a_filtered_stream(when):
+    kept = shards.deals()[when]
+    empty, epoch = shards.first_empty(kept)
+
+    def job(rank):
+        return train(shards.Dealt(rank, kept), max_steps=40)
+
+    assert_reported(run_ranks(job)[empty], NAME, empty, epoch)
+    assert saved() == []
+    shards.assert_stuck(unguarded(job, shards.HANG))
+
+
+class OwnBatches(Trainer):
+    def get_batch_samples(self, epoch_iterator, num_batches, *device):
+        return [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)], None
+
+
+def emptied_later(rank, kind=Trainer, **options):
+    return train(stream(2, 0 if rank else 2), kind, **options)
+
+
+@pytest.mark.parametrize("kind", [Seq2SeqTrainer, OwnBatches])
+def test_subclasses_inherit_the_guard(kind):
+    outcome = run_ranks(lambda rank: emptied_later(rank, kind))[1]
+    assert_reported(outcome, NAME, 1, 1)
+    assert "Rank 0 still has data" in outcome.value
+    assert completed(lambda rank: train(stream(2), kind)) == [6, 6]
+
+
+def test_a_peer_that_waits_in_the_token_count_has_spoken_first():
+    class Counted(Passes):
+        def __iter__(self):
+            return (each | {"labels": torch.ones(2).long()} for each in super().__iter__())
+
+    class Counting(Net):
+        def forward(self, x, labels=None, **loss_options):
+            return super().forward(x)
+
+    def job(rank):
+        rows = Counted(4, 0 if rank else 4)
+        return train(rows, model=Counting(), average_tokens_across_devices=True)
+
+    assert "Rank 0 still has data" in run_ranks(job)[1].value
+
+
+@pytest.mark.parametrize(("peer_has", "evidence"), [(3, "still has data"), (6, "still inside")])
+def test_a_one_shot_stream_that_ends_early_on_one_rank(peer_has, evidence):
+    with shards.short_patience(0.5):
+        outcome = run_ranks(lambda rank: train(stream(2 if rank else peer_has, 0)))[1]
+    assert_reported(outcome, NAME, 1, 1)
+    assert evidence in outcome.value
+
+
+def test_dispatching_from_an_empty_rank_gives_one_report():
+    for rank, outcome in enumerate(run_ranks(lambda rank: train(stream(rank), dispatch=True))):
+        assert_reported(outcome, f"accelerate (under {NAME})", rank, 0)
+
+
+def test_the_loader_guard_leaves_the_report_to_the_trainer_even_when_strict():
+    errors = completed(shards.strictly(lambda rank: train(stream(0))))
+    assert [str(error).partition(":")[0] for error in errors] == [NAME, NAME]
+
+
+def test_torchrun_ends_the_job():
+    message = f"{NAME}: empty shard on rank 1 of 2 in epoch 1"
+    output = shards.assert_torchrun_fails(__file__, "emptied_later", message)
+    assert "Rank 0 still has data" in output
+    assert saved() == []
+
+
+VALID = {
+    "uneven shards": (lambda rank: train(stream(2 if rank else 4), max_steps=12), 12),
+    "tiny shards": (lambda rank: train(stream(1)), 6),
+    "one row in all": (lambda rank: train([row(1)]), 6),
+    "one-shot": (lambda rank: train(stream(3, 0)), 3),
+    "one-shot, from different epochs": (
+        lambda rank: train(stream(2, 2, 0) if rank else stream(4, 0)),
+        4,
+    ),
+    "rank 0 dispatches": (lambda rank: train(stream(0 if rank else 3), dispatch=True), 6),
+}
+
+
+@pytest.mark.parametrize("case", VALID)
+def test_valid_runs_complete(case):
+    job, steps = VALID[case]
+    assert completed(job) == [steps, steps]
+
+
+def test_a_one_shot_stream_may_end_inside_an_accumulation():
+    def job(rank):
+        return train(stream(5, 0), gradient_accumulation_steps=2)
+
+    assert completed(job) == results_of(unguarded(job))
+
+
+def test_a_slow_peer_is_waited_for():
+    class SlowLastStep(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            time.sleep(1 if state.global_step == 3 and args.process_index == 0 else 0)
+
+    def job(rank):
+        return train(stream(3, 0, pause_when_empty=1 - rank), callbacks=[SlowLastStep()])
+
+    with shards.short_patience(0):
+        assert completed(job) == [3, 3]
+
+
+def test_an_empty_evaluation_is_left_alone():
+    def job(rank):
+        os.environ["SHIMKIT_STRICT"] = "1"
+        trainer = trainer_for(stream(3))
+        trainer.evaluate(stream(0))
+
+        class Evaluate(TrainerCallback):
+            def on_epoch_end(self, *args, **kwargs):
+                trainer.evaluate(stream(0))
+
+        trainer.add_callback(Evaluate())
+        return trainer.train().global_step
+
+    assert completed(job) == [6, 6]
+
+
+def checkpoint_at(step, rows, **options):
+    completed(lambda rank: train(rows, save_strategy="steps", save_steps=step, **options))
+    for path in Path(f"out/checkpoint-{step}").glob("rng_state*"):
+        if Version(transformers.__version__) < Version("4.49"):
+            path.unlink()  # These releases cannot load their own file on a current torch.
+    return f"out/checkpoint-{step}"
+
+
+@pytest.mark.parametrize("step", [3, 4], ids=["end of epoch", "mid-epoch"])
+@pytest.mark.parametrize("rows", [stream(3), [row(i) for i in range(6)]], ids=["stream", "table"])
+def test_a_resumed_run_is_bit_identical(rows, step):
+    checkpoint = checkpoint_at(step, rows)
+
+    def job(rank):
+        trainer = trainer_for(rows)
+        trainer.train(resume_from_checkpoint=checkpoint)
+        return trainer.state.global_step, shards.fingerprint(trainer.model)
+
+    # Old releases stop when a resume skips a whole stream, and the guard says so.
+    on, off = completed(shards.with_warnings(job)), results_of(unguarded(job))
+    assert [result for result, _ in on] == off
+    assert all(bool(warned) == (result[0] == step) for result, warned in on)
+
+
+def test_a_rank_that_is_empty_after_a_resume():
+    checkpoint = checkpoint_at(2, stream(4))
+    outcome = run_ranks(lambda rank: train(stream(0 if rank else 4), resume=checkpoint))[1]
+    assert outcome.error == "EmptyShardError"
+    assert "Rank 0 still has data" in outcome.value
+
+
+def test_a_resume_that_finds_nothing_left_warns():
+    checkpoint = checkpoint_at(3, stream(3, 0))
+    job = shards.with_warnings(lambda rank: train(stream(3, 0), resume=checkpoint))
+    for steps, (warning,) in completed(job):
+        assert steps == 3
+        assert "nothing was trained" in warning
+
+
+@pytest.mark.parametrize("dispatch", [False, True])
+def test_a_healthy_run_is_bit_identical(dispatch):
+    def job(rank):
+        rows = [row(index) for index in range(10)]
+        trainer = trainer_for(rows, dispatch=dispatch, gradient_accumulation_steps=2)
+        trainer.train()
+        assert pickle.loads(pickle.dumps(trainer.state)) == copy.deepcopy(trainer.state)
+        return shards.fingerprint(trainer.model), sorted(vars(trainer))
+
+    shards.assert_same_when_unguarded(job)
