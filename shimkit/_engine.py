@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable
 from types import ModuleType
 
-from shimkit import _hook, _installed, _settings
+from shimkit import _hook, _installed, _rebinding, _settings
 from shimkit._libraries import Library
 from shimkit._patch import Patch, Target, patches_of
 from shimkit._wrapping import Site, TargetMovedError
@@ -49,7 +49,8 @@ def module_ready(library: Library, name: str, module: ModuleType, *, just_now: b
         elif name in _ready:
             return
         _ready[name] = (library, module)
-    _settle(library, name, module, late=not just_now)
+    # Searching for partials takes a while, and none can hold a function that is brand new.
+    _settle([name], late=not just_now)
 
 
 def switch(patterns: Iterable[str], *, on: bool) -> None:
@@ -62,11 +63,19 @@ def switch(patterns: Iterable[str], *, on: bool) -> None:
 
 
 def follow_settings() -> None:
-    for name, (library, module) in list(_ready.items()):
-        _settle(library, name, module, late=True)
+    _settle(list(_ready), late=True)
 
 
-def _settle(library: Library, name: str, module: ModuleType, *, late: bool) -> None:
+def _settle(names: list[str], *, late: bool) -> None:
+    try:
+        for name in names:
+            _settle_module(name, *_ready[name])
+    finally:
+        with _lock:
+            _rebinding.rebind(in_partials=late)
+
+
+def _settle_module(name: str, library: Library, module: ModuleType) -> None:
     for patch in patches_of(library):
         targets = [target for target in patch.targets if target.module == name]
         if not targets or patch.id in failures:
@@ -76,7 +85,7 @@ def _settle(library: Library, name: str, module: ModuleType, *, late: bool) -> N
         elif (patch.id, name) not in _mended:
             try:
                 if _is_affected(patch, name, module):
-                    _apply(patch, module, targets, late=late)
+                    _apply(patch, module, targets)
             except Exception as error:  # noqa: BLE001 - a patch must never break an import
                 _fail(patch, error)
 
@@ -92,7 +101,7 @@ def _is_affected(patch: Patch, name: str, module: ModuleType) -> bool:
     return patch.id not in ruled_out_by_probe
 
 
-def _apply(patch: Patch, module: ModuleType, targets: list[Target], *, late: bool) -> None:
+def _apply(patch: Patch, module: ModuleType, targets: list[Target]) -> None:
     with _lock:
         if (patch.id, targets[0].module) in _mended or not is_wanted(patch):
             return  # Another thread came first.
@@ -108,7 +117,7 @@ def _apply(patch: Patch, module: ModuleType, targets: list[Target], *, late: boo
                         continue
                     raise
             sites.append(_sites[key])
-            _sites[key].add(patch.id, target.fix, late=late)
+            _sites[key].add(patch.id, target.fix)
         if not sites:
             raise TargetMovedError(f"{module.__name__} has none of the functions to wrap")
         _mended.add((patch.id, targets[0].module))
@@ -138,6 +147,7 @@ def _fail(patch: Patch, error: Exception) -> None:
 def _undo_all() -> None:
     for patch_id in list(_applied):
         _undo(patch_id)
+    _rebinding.rebind(in_partials=True)
 
 
 _hook.FINDER.undo_patches = _undo_all

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shimkit._libraries import Library
-from shimkit._wrapping import namespace_of
+from shimkit._rebinding import namespace_of
 
 _ASSIGNMENT = re.compile(r"""^__version__\s*(?::\s*str\s*)?=\s*["']([^"']+)["']""", re.MULTILINE)
 

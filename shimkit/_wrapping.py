@@ -1,14 +1,14 @@
 """Puts fixes around a function, and takes them off again."""
 
 import functools
-import gc
 import inspect
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import wrapt
+
+from shimkit import _rebinding
 
 Function = Callable[..., Any]
 
@@ -46,13 +46,12 @@ class Site:
 
         self._wrapper = type(found)(wrapper) if is_descriptor else wrapper
 
-    def add(self, key: str, fix: Function, *, late: bool = False) -> None:
-        """Add a fix. `late` says that other code has had time to bind the bare function."""
+    def add(self, key: str, fix: Function) -> None:
         _check_signature(self._label, self._upstream, fix)
         self._fixes[key] = fix
         self._compose()
         if not self.installed:
-            self._replace(self._found, self._wrapper, late=late)
+            self._replace(self._found, self._wrapper)
             self.installed = True
 
     def remove(self, key: str) -> None:
@@ -63,7 +62,7 @@ class Site:
             if self._inherited:
                 delattr(self._owner, self._name)
             else:
-                self._replace(self._wrapper, self._found, late=True)
+                self._replace(self._wrapper, self._found)
             self.installed = False
 
     def _compose(self) -> None:
@@ -73,28 +72,10 @@ class Site:
             call = functools.partial(self._fixes[key], call)
         self._call = call
 
-    def _replace(self, old: Any, new: Any, *, late: bool) -> None:
+    def _replace(self, old: Any, new: Any) -> None:
         wrapt.apply_patch(self._owner, self._name, new)
-        if not isinstance(self._owner, ModuleType):
-            return
-        # Follow `from module import function`. Only a circular import can be that early.
-        for module in list(sys.modules.values()):
-            namespace = namespace_of(module)
-            for name in list(namespace) if late else (self._name,):
-                if namespace.get(name) is old:
-                    namespace[name] = new
-        for holder in gc.get_referrers(old) if late else ():
-            if type(holder) is functools.partial and holder.func is old:
-                state = (new, holder.args, holder.keywords, vars(holder))
-                holder.__setstate__(state)  # type: ignore[attr-defined]
-
-
-def namespace_of(module: object) -> dict[str, Any]:
-    """Return a module's globals without waking a lazy module."""
-    if not issubclass(type(module), ModuleType):
-        return {}
-    namespace: dict[str, Any] = object.__getattribute__(module, "__dict__")
-    return namespace
+        if isinstance(self._owner, ModuleType):
+            _rebinding.note(old, new)
 
 
 def _check_signature(label: str, upstream: Function, fix: Function) -> None:

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -20,6 +21,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # The libraries are in by now. Setting their objects aside speeds up forks and switches.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
