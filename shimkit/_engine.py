@@ -28,6 +28,20 @@ def target_modules(library: Library) -> set[str]:
     return {target.module for patch in patches_of(library) for target in patch.targets}
 
 
+def fail_patches_without_module(library: Library, package: str) -> None:
+    """Report a target module that no longer exists; waiting for its import would never end."""
+    copy = _installed.find(library, package)
+    if copy is None:
+        return
+    for patch in patches_of(library):
+        if patch.window.place(copy.version, library.tested) in ("before", "after"):
+            continue
+        required = {target.module for target in patch.targets if not target.optional}
+        gone = [m for m in required if m.startswith(f"{package}.") and not copy.has_module(m)]
+        if gone and len(gone) == len(required) and is_wanted(patch) and patch.id not in failures:
+            _fail(patch, TargetMovedError(f"there is no module {min(gone)}"))
+
+
 def is_applied(patch: Patch) -> bool:
     return patch.id in _applied
 
@@ -60,6 +74,7 @@ def switch(patterns: Iterable[str], *, on: bool) -> None:
         for patch_id in ids:
             failures.pop(patch_id, None)
     follow_settings()
+    _hook.catch_up()
 
 
 def follow_settings() -> None:

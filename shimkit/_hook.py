@@ -43,8 +43,9 @@ def catch_up() -> None:
 
 
 def _watch_targets(package: str) -> None:
-    from shimkit._engine import target_modules
+    from shimkit._engine import fail_patches_without_module, target_modules
 
+    fail_patches_without_module(_PACKAGES[package], package)
     names = sorted(target_modules(_PACKAGES[package]))
     _targets.update(dict.fromkeys(names, _PACKAGES[package]))
     _watched.update(names)

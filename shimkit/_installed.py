@@ -4,10 +4,12 @@ import importlib.util
 import json
 import re
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
 from shimkit._libraries import Library
+from shimkit._patch import patches_of
 from shimkit._rebinding import namespace_of
 
 _ASSIGNMENT = re.compile(r"""^__version__\s*(?::\s*str\s*)?=\s*["']([^"']+)["']""", re.MULTILINE)
@@ -16,6 +18,11 @@ _ASSIGNMENT = re.compile(r"""^__version__\s*(?::\s*str\s*)?=\s*["']([^"']+)["']"
 class Installed(NamedTuple):
     package: str
     version: str | None
+    folder: Path
+
+    def has_module(self, name: str) -> bool:
+        *parents, last = name.split(".")[1:]
+        return PathFinder.find_spec(last, [str(self.folder.joinpath(*parents))]) is not None
 
 
 def find(library: Library, package: str) -> Installed | None:
@@ -39,7 +46,10 @@ def find(library: Library, package: str) -> Installed | None:
     else:
         match = _ASSIGNMENT.search(_read(Path(origin)))
         stated = match[1] if match else ""
-    return Installed(package, stated or _version_in_metadata(package, folder))
+    copy = Installed(package, stated or _version_in_metadata(package, folder), folder)
+    # Nor is the user's own package of that name.
+    targets = (target.module for patch in patches_of(library) for target in patch.targets)
+    return copy if copy.version or any(map(copy.has_module, targets)) else None
 
 
 def _read(path: Path) -> str:

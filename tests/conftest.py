@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 import shimkit
 from shimkit._engine import follow_settings
 from shimkit.patches._reproducing import offline_environment
+from support.toy import Toy
 
 # The libraries read these as they are imported, which is before any fixture runs.
 _scratch = tempfile.TemporaryDirectory(prefix="shimkit-tests-")
@@ -37,3 +38,8 @@ def _default_settings_in_a_scratch_folder(tmp_path, monkeypatch):
         os.environ.pop(name, None)
     follow_settings()
     shimkit._settings._warned.clear()
+
+
+@pytest.fixture
+def toy(tmp_path):
+    return Toy(tmp_path / "site")

@@ -27,7 +27,7 @@ def judge(got: object, *, healthy: object, faulty: bool, text: str) -> Seen:
     """Report health, or the fault if `faulty` says that this is its mark. Anything else raises."""
     if got != healthy and not faulty:
         raise RuntimeError(f"neither the fault nor the right result: {text}")
-    return Seen(got != healthy, text)
+    return Seen(bool(got != healthy), text)
 
 
 def crash_or(attempt: Callable[[], Seen], kind: Any, phrase: str) -> Seen:
