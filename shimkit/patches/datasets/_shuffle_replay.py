@@ -37,7 +37,6 @@ class ShuffleCursor(Cursor):
         self._identity = {
             "buffer_size": shuffle.buffer_size,
             "seed": zlib.crc32(repr(shuffle.generator.bit_generator.state).encode()),
-            "num_shards": shuffle.num_shards,
             "format": "arrow" if arrow else "python",
         }
         self._done = False
@@ -76,7 +75,10 @@ class ShuffleCursor(Cursor):
             rng = self.node.generator.bit_generator.state
             self._start([{"input": position, "read": 0, "yielded": 0, "blanks": 0, "rng": rng}])
         self.publish()
-        yield self._run.outputs
+        try:
+            yield self._run.outputs
+        finally:
+            self._run.close()
         self._done = True
 
     def _start(self, anchors: list[State]) -> None:
@@ -127,17 +129,21 @@ class _Run:
 
     def catch_up(self, yielded: int) -> bool:
         """Discard what was yielded before the save, and say whether the buffer is whole."""
-        for item in itertools.islice(self.outputs, yielded - self.yielded.count):
-            if item is _BLANK:
+        for _, content in itertools.islice(self.outputs, yielded - self.yielded.count):
+            if content is _BLANK:
                 self._blanks -= 1
         return bool(self._blanks == 0 and self.yielded.count == yielded)
 
     def close(self) -> None:
-        """Stop the input's prefetching threads, before its state is rewound under them."""
-        getattr(self._source, "close", lambda: None)()
+        """Let go of the buffer and the input.
+
+        The input may have prefetching threads. They have to stop before its state is rewound, and
+        stopping them from the cycle collector can deadlock.
+        """
+        self.outputs = self._source = iter(())
 
     def _feed_items(self) -> Iterator[Iterable[Any]]:
-        yield itertools.repeat(_BLANK, self._blanks)
+        yield itertools.repeat((0, _BLANK), self._blanks)
         for first in self._source:
             yield (first,)
             yield itertools.islice(self._source, max(self._size - 1, 0))

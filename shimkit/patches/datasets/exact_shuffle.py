@@ -51,7 +51,7 @@ def shuffle_tables(upstream: Upstream, self: Any) -> Any:
 
 
 def _stretches(upstream: Upstream, shuffle: Any, *, arrow: bool) -> Iterator[Iterable[Any]]:
-    if shuffle._state_dict:
+    if shuffle._state_dict and hasattr(shuffle.generator, "bit_generator"):
         yield from ShuffleCursor(PATCH.id, shuffle, upstream, arrow=arrow).stretches()
     else:
         yield upstream(shuffle)

@@ -1,0 +1,111 @@
+import itertools
+
+import pytest
+from datasets.distributed import split_dataset_by_node
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import shimkit
+from support import streams
+from support.oracle import Pipeline, plain
+from support.patches import switched
+
+EPOCH_0, EPOCH_1, EPOCH_2 = (Pipeline(epoch=epoch) for epoch in range(3))
+
+
+def test_a_state_from_a_later_epoch_warns_with_what_to_do():
+    _, state = EPOCH_1.read(5)
+    with pytest.warns(shimkit.ShimkitWarning, match=r"set_epoch\(1\)"):
+        assert EPOCH_0.read(None, state)[0] == EPOCH_0.reference()
+
+
+@pytest.mark.parametrize("enabled", [[], ["datasets-resume-epoch"]])
+def test_moving_on_to_the_next_epoch_is_silent(enabled):
+    with switched(on=enabled):
+        assert EPOCH_2.read(None, EPOCH_1.read()[1])[0] == EPOCH_2.reference()
+
+
+@pytest.mark.parametrize("cut", [0, 1, 5])
+@pytest.mark.parametrize("consumer", ["direct", "loader", "loader-2"])
+def test_resume_epoch_takes_the_epoch_from_the_state(consumer, cut):
+    shimkit.enable("datasets-resume-epoch")
+    saving, resuming = Pipeline(consumer=consumer, epoch=2), Pipeline(consumer=consumer)
+    taken, state = saving.read(cut)
+    assert taken + resuming.read(None, state)[0] == saving.reference()
+
+
+def test_resume_epoch_saves_the_epoch_before_any_pass():
+    shimkit.enable("datasets-resume-epoch")
+    assert EPOCH_0.read(None, EPOCH_2.build().state_dict())[0] == EPOCH_2.reference()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_resume_once_makes_the_next_pass_whole(workers):
+    def build():
+        stream = EPOCH_0.build()
+        return StatefulDataLoader(stream, num_workers=workers, persistent_workers=workers > 0)
+
+    shimkit.enable("datasets-resume-once")
+    first, resumed = build(), build()
+    whole = plain(list(first))
+    at_end = first.state_dict()
+    before = plain(list(itertools.islice(first, 5)))
+    resumed.load_state_dict(first.state_dict())
+    assert before + plain(list(resumed)) == whole
+    assert plain(list(resumed)) == whole
+    resumed = build()
+    resumed.load_state_dict(at_end)
+    assert plain(list(resumed)) == whole
+
+
+def test_resume_once_survives_an_iterator_that_is_never_read():
+    shimkit.enable("datasets-resume-once")
+    stream = EPOCH_0.build()
+    stream.load_state_dict(EPOCH_0.read(5)[1])
+    iter(stream)
+    assert list(stream) == EPOCH_0.reference()[5:]
+
+
+def test_a_save_early_in_a_second_pass_of_persistent_workers():
+    def build():
+        return StatefulDataLoader(EPOCH_0.build(), num_workers=2, persistent_workers=True)
+
+    first, resumed = build(), build()
+    whole = plain(list(first))
+    before = plain([next(iter(first))])
+    resumed.load_state_dict(first.state_dict())
+    assert before + plain(list(resumed)) == whole
+
+
+def test_an_unread_iterator_disturbs_neither_a_running_pass_nor_its_state():
+    pipeline = Pipeline(steps=("map",))
+    stream = pipeline.build()
+    rows = iter(stream)
+    before = list(itertools.islice(rows, 5))
+    unread = iter(stream)
+    stream.state_dict()
+    del unread
+    state = stream.state_dict()
+    assert before + list(rows) == before + pipeline.read(None, state)[0] == pipeline.reference()
+
+
+@pytest.mark.parametrize("consumer", ["loader", "loader-2"])
+def test_a_dead_checkpoint_warns_once(consumer, recwarn):
+    pipeline = Pipeline(consumer=consumer)
+    with switched(off=["all"]):
+        # On 5.0.0 any save after a resume is dead; elsewhere, one made before the first batch.
+        _, dead = pipeline.read(2 if str(streams.RELEASE) == "5.0.0" else 0, pipeline.read(3)[1])
+    for _ in range(2):
+        pipeline.build().load_state_dict(dead)
+    (warning,) = [each for each in recwarn if each.category is shimkit.ShimkitWarning]
+    assert "Go back to one from before" in str(warning.message)
+
+
+@pytest.mark.parametrize("drop", [False, True])
+@pytest.mark.parametrize("layout", [None, "arrow", "numpy"])
+def test_the_node_split_deals_rows_in_turn_in_full_batches(layout, drop):
+    for rank in range(3):
+        stream = split_dataset_by_node(streams.source("parquet", 23, 2), rank, 3)
+        batches = stream.with_format(layout).iter(batch_size=4, drop_last_batch=drop)
+        share = list(range(rank, 23, 3))
+        expected = [each for each in (share[:4], share[4:]) if len(each) == 4 or not drop]
+        assert [plain(batch)["i"] for batch in batches] == expected
