@@ -1,0 +1,1 @@
+"""Patches that keep padding out of verl's losses and metrics."""

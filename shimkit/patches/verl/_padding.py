@@ -1,0 +1,57 @@
+"""Recognising padding without a device sync, and getting upstream's code through it."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def flat(mask: Any) -> Any:
+    return mask.values() if mask.is_nested else mask
+
+
+def ask_later(flag: Any) -> Callable[[], bool]:
+    """Start copying a device flag to the host, and return a function that reads it.
+
+    Call that only after upstream has fetched a number of its own, which the copy precedes. Treat
+    False as a hint and ask the device then, so that only padding pays for a sync.
+    """
+    on_host = flag.to("cpu", non_blocking=True)
+    return lambda: bool(on_host.numpy())
+
+
+def with_one_token(mask: Any) -> Any:
+    """Return an all-zero mask with one token set, so that upstream runs and names its metrics."""
+    mask = mask.clone()
+    values = flat(mask)
+    values[(slice(0, 1),) * values.dim()] = 1
+    return mask
+
+
+def replaced(data: Any, **fields: Any) -> Any:
+    """Return a shallow copy of a `TensorDict` with other tensors or counts."""
+    from verl.utils.tensordict_utils import assign_non_tensor
+
+    data = data.copy()
+    for key, value in fields.items():
+        if isinstance(value, int):
+            assign_non_tensor(data, **{key: value})
+        else:
+            data[key] = value
+    return data
+
+
+def has_no_tokens_anywhere(data: Any) -> bool:
+    """Say whether the whole mini-batch is padding. The engine has counted its tokens already."""
+    from verl.utils.tensordict_utils import get_non_tensor_data
+
+    count = get_non_tensor_data(data, "batch_num_tokens", None)
+    return isinstance(count, int | float) and count == 0
+
+
+def dividing_by_one(data: Any) -> Any:
+    """Turn the 0 / 0 of a mini-batch without tokens into 0 / 1."""
+    return replaced(data, batch_num_tokens=1) if has_no_tokens_anywhere(data) else data
+
+
+def with_tensors(batch: Any, **tensors: Any) -> Any:
+    """Return a `DataProto` with some of its tensors replaced."""
+    return type(batch)(replaced(batch.batch, **tensors), batch.non_tensor_batch, batch.meta_info)

@@ -1,0 +1,62 @@
+from typing import Any
+
+from shimkit._patch import Patch, Seen, Upstream, Window
+from shimkit.patches._reproducing import crash_or, judge
+from shimkit.patches.verl import _samples
+from shimkit.patches.verl._absent import ABSENT, all_absent
+from shimkit.patches.verl._padding import with_one_token
+from shimkit.patches.verl._rollout import CORRECT, MODULE, NORMALISE, named_options
+
+PATCH = Patch(
+    "verl-bypass-padding",
+    symptom="PPO in bypass_mode aborts with ValueError on a micro-batch of only padding.",
+    cause="Rollout correction refuses a mask without tokens.",
+    cure="Returns zero weights and absent metrics, so that the loss is zero.",
+    window=Window("0.7.1", fault_is_older=True),
+)
+
+
+@PATCH.wraps(MODULE, CORRECT)
+def correct_nothing(
+    upstream: Upstream,
+    old_log_prob: Any,
+    rollout_log_prob: Any,
+    response_mask: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    try:
+        return upstream(old_log_prob, rollout_log_prob, response_mask, *args, **kwargs)
+    except ValueError:
+        if response_mask.any():
+            raise
+    import torch
+    from verl.utils.torch_functional import distributed_masked_mean
+
+    options = named_options(args, kwargs)
+    pretend = (
+        *map(torch.zeros_like, (old_log_prob, rollout_log_prob)),
+        with_one_token(response_mask),
+    )
+    weights, _, metrics = upstream(*pretend, **options | {NORMALISE: False})
+    metrics = all_absent(metrics)
+    if weights is not None:
+        zeros = weights.batch["rollout_is_weights"].zero_()
+        if options.get(NORMALISE):
+            metrics["rollout_corr/rollout_is_batch_norm_factor"] = ABSENT
+            if torch.distributed.is_available() and torch.distributed.is_initialized():
+                distributed_masked_mean(zeros, zeros)  # The peers are in this collective already.
+    return weights, response_mask.clone(), metrics
+
+
+@PATCH.reproducer
+def bypass_only_padding() -> Seen:
+    from verl.workers.utils import losses
+
+    def attempt() -> Seen:
+        data = _samples.batch([_samples.PADDING], batch_num_tokens=3)
+        output = _samples.forward(_samples.weights(), data)
+        loss = abs(losses.ppo_loss(_samples.actor_config("bypass_mode"), output, data)[0].item())
+        return judge(loss, healthy=0, faulty=False, text=f"loss {loss}")
+
+    return crash_or(attempt, ValueError, "at least one valid token")

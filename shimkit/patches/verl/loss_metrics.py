@@ -1,0 +1,47 @@
+from typing import Any
+
+from shimkit._patch import Patch, Seen, Upstream, Window
+from shimkit.patches._reproducing import judge
+from shimkit.patches.verl import _samples
+from shimkit.patches.verl._absent import all_absent
+from shimkit.patches.verl._padding import ask_later, flat
+
+_LOSSES = "verl.workers.utils.losses"
+
+PATCH = Patch(
+    "verl-loss-metrics",
+    symptom="Padding micro-batches dilute ppo_kl, the clip fractions and critic/vpred_mean.",
+    cause="A mean over no tokens is reported as zero.",
+    cure="Reports such a micro-batch's metrics as absent. The loss stays as it is.",
+    window=Window("0.7.1", fault_is_older=True),
+)
+
+
+@PATCH.wraps(_LOSSES, "ppo_loss")
+@PATCH.wraps(_LOSSES, "value_loss")
+def observe_nothing(
+    upstream: Upstream, config: Any, model_output: Any, data: Any, *args: Any, **kwargs: Any
+) -> Any:
+    has_tokens = flat(data["response_mask"]).any()
+    surely_has_tokens = ask_later(has_tokens)
+    loss, metrics = upstream(config, model_output, data, *args, **kwargs)
+    return loss, metrics if surely_has_tokens() or has_tokens else all_absent(metrics)
+
+
+@PATCH.reproducer
+def add_a_padding_micro_batch() -> Seen:
+    from verl.utils.metric import Metric
+    from verl.workers.utils import losses
+
+    def mean_kl(micro_batches: list[int]) -> float:
+        observed = Metric("mean")
+        for sample in micro_batches:
+            data = _samples.batch([sample], batch_num_tokens=3)
+            output = _samples.forward(_samples.weights(), data)
+            _, metrics = losses.ppo_loss(_samples.actor_config(), output, data)
+            observed.append(metrics["actor/ppo_kl"])
+        return float(observed.aggregate())
+
+    real, padded = mean_kl([0]), mean_kl([0, _samples.PADDING])
+    text = f"ppo_kl is {real:.3f}, and {padded:.3f} with a padding micro-batch"
+    return judge(padded, healthy=real, faulty=padded == real / 2, text=text)

@@ -1,0 +1,179 @@
+"""Padding changes nothing in any loss callback, and real micro-batches do not notice the patches."""
+
+import math
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from verl.trainer.ppo import core_algos
+
+from shimkit.patches.verl import _samples
+from shimkit.patches.verl._absent import is_absent
+from shimkit.patches.verl._samples import PADDING
+from support.patches import switched
+from support.verl_losses import (
+    AGGREGATIONS,
+    DISTILLATION,
+    HAS_DISTILLATION,
+    LAYOUTS,
+    PLAIN,
+    Loss,
+    all_nan,
+    close_to,
+    counts_of,
+)
+
+ONE_OF_EACH = [*PLAIN, *(loss for loss in DISTILLATION[::9])]
+
+
+@pytest.mark.parametrize("nested", LAYOUTS)
+@pytest.mark.parametrize("loss", DISTILLATION, ids=repr)
+def test_distillation_trains_through_padding_in_every_mode(loss, nested):
+    with switched(off=["verl-distillation-padding"]), pytest.raises(RuntimeError, match="min"):
+        loss.accumulate([[PADDING]], nested)
+    total, gradient, metrics = loss.accumulate([[PADDING]], nested)
+    assert total == 0
+    assert not any(gradient)
+    assert metrics["distillation/loss"] == 0
+    assert all_nan(value for key, value in metrics.items() if key.endswith(("_min", "_max")))
+
+
+@pytest.mark.parametrize("loss", PLAIN, ids=repr)
+def test_a_mini_batch_of_only_padding_has_zero_loss_and_no_means(loss):
+    total, gradient, metrics = loss.accumulate([[PADDING, PADDING], [PADDING]])
+    assert total == 0
+    assert not any(gradient)
+    assert all(math.isnan(value) for key, value in metrics.items() if "loss" not in key)
+
+
+# dro needs settings of its own.
+@pytest.mark.parametrize("mode", sorted(set(core_algos.POLICY_LOSS_REGISTRY) - {"dro"}))
+def test_a_padding_micro_batch_changes_no_policy_loss(mode):
+    real, padded = (Loss("ppo", mode).accumulate(each) for each in ([[0]], [[0], [PADDING]]))
+    assert padded == real
+
+
+@st.composite
+def real_and_padded(draw):
+    real = draw(
+        st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=2), min_size=1, max_size=2)
+    )
+    padded = [list(samples) for samples in real]
+    for samples in padded:
+        for _ in range(draw(st.integers(0, 2))):
+            samples.insert(draw(st.integers(0, len(samples))), PADDING)
+    for _ in range(draw(st.integers(0, 2))):
+        padded.insert(draw(st.integers(0, len(padded))), [PADDING] * draw(st.integers(1, 2)))
+    return real, padded
+
+
+@pytest.mark.parametrize("loss", ONE_OF_EACH, ids=repr)
+@settings(max_examples=6)
+@given(batches=real_and_padded(), nested=st.sampled_from(LAYOUTS))
+def test_padding_anywhere_changes_no_gradient_or_metric(loss, batches, nested):
+    with switched(off=["all"]):
+        expected = loss.accumulate(batches[0], nested)
+    assert loss.accumulate(batches[0], nested) == expected
+    for found, wanted in zip(loss.accumulate(batches[1], nested), expected, strict=True):
+        assert found == close_to(wanted)
+
+
+class _Syncs(TorchDispatchMode):
+    """Counts the operations that make the host wait on a GPU. The tensors here are on the CPU."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        name, kwargs = operation.overloadpacket.__name__, kwargs or {}
+        by_mask = name == "index" and any(i is not None and i.dtype == torch.bool for i in args[1])
+        blocking_copy = name == "_to_copy" and "device" in kwargs and not kwargs.get("non_blocking")
+        waits = name in ("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero")
+        self.count += waits or by_mask or blocking_copy
+        return operation(*args, **kwargs)
+
+
+@pytest.mark.parametrize("advantages", [1, 0])
+@pytest.mark.parametrize("loss", ONE_OF_EACH, ids=repr)
+def test_a_real_micro_batch_gains_no_sync(loss, advantages):
+    def syncs():
+        callback = loss.callback()
+        inputs = loss.inputs(_samples.weights(), callback, [0, 1])
+        inputs["data"]["advantages"].mul_(advantages)
+        with _Syncs() as counted:
+            callback(**inputs)
+        return counted.count
+
+    with switched(off=["all"]):
+        unpatched = syncs()
+    assert syncs() == unpatched
+
+
+def test_a_real_nan_still_shows():
+    callback = Loss("ppo").callback()
+    inputs = Loss("ppo").inputs(_samples.weights(), callback, [0, PADDING])
+    inputs["data"]["old_log_probs"][0, 0] = math.nan
+    loss, metrics = callback(**inputs)
+    (kl,) = metrics["actor/ppo_kl"].values
+    assert math.isnan(loss.item())
+    assert math.isnan(kl)
+    assert not is_absent(kl)
+
+
+@pytest.mark.parametrize("aggregation", AGGREGATIONS)
+def test_agg_loss_counts_for_itself_as_before(aggregation):
+    values, mask = torch.arange(6.0).reshape(2, 3) / 7, torch.tensor([[0.25, 0, 0], [0, 0, 0]])
+    with switched(off=["all"]):
+        expected = core_algos.agg_loss(values, mask, aggregation)
+    assert torch.equal(core_algos.agg_loss(values, mask, aggregation), expected)
+    assert core_algos.agg_loss(values, mask * 0, aggregation) == 0
+
+
+@pytest.mark.parametrize("loss", DISTILLATION[:1], ids=repr)
+def test_a_padding_mini_batch_leaves_no_counts_for_the_next(loss):
+    def after(earlier):
+        model, callback = _samples.weights(), loss.callback(counts_of([0, 1]))
+        for samples in [*earlier, [2]]:
+            result, _ = callback(**loss.inputs(model, callback, samples))
+        return result.item()
+
+    assert after([[PADDING]]) == after([])
+
+
+@pytest.mark.parametrize("loss", DISTILLATION[:1], ids=repr)
+def test_other_errors_are_not_swallowed(loss):
+    callback = loss.callback()
+    inputs = loss.inputs(_samples.weights(), callback, [PADDING])
+    del inputs["model_output"]["student_mass"]
+    with pytest.raises(KeyError, match="student_mass"):
+        callback(**inputs)
+
+
+@pytest.mark.parametrize("loss", ONE_OF_EACH, ids=repr)
+def test_callbacks_pickle_by_the_names_that_verl_gave_them(loss):
+    function = loss.callback().func
+    assert b"shimkit" not in pickle.dumps(function)
+    assert pickle.loads(pickle.dumps(function)) is function
+
+
+def test_a_late_import_covers_names_and_partials_bound_before_it(monkeypatch):
+    name = "verl.trainer.distillation.distillation_ppo_loss" if HAS_DISTILLATION else "-"
+    script = f"""
+import functools, pickle, pydoc
+from verl.utils.metric import reduce_metrics as reduce
+from verl.workers import engine_workers
+held = functools.partial(pydoc.locate({name!r}) or engine_workers.ppo_loss, config=None)
+before = [held.func]
+import shimkit
+assert held.func.__wrapped__ is before[0]
+assert engine_workers.ppo_loss.__wrapped__
+assert pickle.loads(pickle.dumps(held)).func is held.func
+print(reduce({{"a": [[1.0, 2.0], []]}})["a"])
+"""
+    monkeypatch.delenv("SHIMKIT_ACTIVE")
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert finished.stdout.split()[-1:] == ["1.5"], finished.stderr
