@@ -19,9 +19,10 @@ from shimkit._errors import EmptyShardError, ShimkitWarning
 from shimkit._settings import is_strict, warn_once
 
 # Seconds for a peer to reach the end of its pass, and then to look into its next one. The first
-# covers the rest of one step; the second a checkpoint, an evaluation or a slow stream.
+# covers the rest of one step; the second a checkpoint, an evaluation or a slow stream, but ends
+# before the 10 minutes after which NCCL gives up on a rank.
 MID_PASS_WAIT = 60.0
-BETWEEN_PASSES_WAIT = 1800.0
+BETWEEN_PASSES_WAIT = 480.0
 # So many empty passes in a row are a spin. A stream that is dealt anew recovers long before.
 SPIN_PASSES = 100
 
@@ -119,7 +120,7 @@ class Watch:
         self._post(self._note._replace(fed_at=step, between_passes=int(last)))
 
     def between_passes(self, between: bool = True) -> None:
-        self._post(self._note._replace(between_passes=int(between)), only_news=True)
+        self._post(self._note._replace(between_passes=int(between)))
 
     def check(self, epoch: int, step: int) -> None:
         """Judge an empty training pass: raise, unless the run is valid."""
@@ -184,10 +185,9 @@ class Watch:
             pause = min(1.2 * pause, 1)
         return ""
 
-    def _post(self, note: _Note, *, only_news: bool = False) -> None:
-        is_old = only_news and note == self._note != _Note()
+    def _post(self, note: _Note) -> None:
         self._note = note
-        if not is_old and (store := self._store()) is not None:
+        if (store := self._store()) is not None:
             with contextlib.suppress(RuntimeError):  # The store's host has finished and gone.
                 store.set(f"shimkit/{self._channel}/{self.rank}", " ".join(map(str, note)))
 

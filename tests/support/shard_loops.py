@@ -68,10 +68,10 @@ class LoaderGuardTests:
         assert peer is None
         assert str(error).startswith(f"{self.name}: empty shard on rank 1 of 2 in epoch 0.")
         assert isinstance(error, shimkit.ShimkitWarning)
-        self.assert_fault(unguarded(job, shards.HANG))
+        self.assert_fault(job)
 
-    def assert_fault(self, outcomes):
-        shards.assert_stuck(outcomes)
+    def assert_fault(self, job):
+        shards.assert_stuck(unguarded(job, shards.HANG))
 
     def test_a_loader_that_never_trained_warns_once(self, make):
         job = with_warnings(training(make, [(0,), (0,)]))
@@ -94,7 +94,7 @@ class LoaderGuardTests:
         outcome = run_ranks(job)[empty]
         assert_reported(outcome, self.name, empty, epoch)
         assert "still has data" in outcome.value
-        self.assert_fault(unguarded(job, shards.HANG))
+        self.assert_fault(job)
 
     def test_a_one_shot_stream_that_ends_early_on_one_rank(self, make):
         with shards.short_patience(0.5):

@@ -14,6 +14,7 @@ from unittest import mock
 
 import datasets
 import torch
+import torch._dynamo  # Or each forked rank imports it with its first optimizer.
 import torch.distributed as dist
 from datasets.distributed import split_dataset_by_node
 
@@ -100,7 +101,7 @@ def completed(function):
     return results_of(run_ranks(function))
 
 
-def unguarded(function, deadline=120):
+def unguarded(function, deadline=60):
     with switched(off=["*-empty-shard"]):
         return run_ranks(function, deadline=deadline)
 

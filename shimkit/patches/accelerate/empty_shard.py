@@ -52,7 +52,7 @@ def _is_resuming(loader: Any) -> bool:
 
 
 def _without_placeholder(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
-    """Older releases yield `None` for an empty loader and then crash. End as newer ones do."""
+    """Before 1.9, an empty loader yields `None` and then crashes. End as later releases do."""
     first = next(batches, NOTHING)
     if first is None and inspect.isgenerator(batches):
         # A collate function may return None too, but then upstream has a batch in hand.
@@ -69,7 +69,8 @@ def _without_placeholder(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
 @PATCH.wraps(_MODULE, "skip_first_batches")
 def _skip_first_batches(upstream: Upstream, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
     rest = upstream(dataloader, *args, **kwargs)
-    _watches[rest] = _watch_of(dataloader)  # What trains on the rest trains on the whole.
+    if hasattr(dataloader, "gradient_state"):  # It is a prepared loader.
+        _watches[rest] = _watch_of(dataloader)  # What trains on the rest trains on the whole.
     return rest
 
 

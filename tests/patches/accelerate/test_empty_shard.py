@@ -10,7 +10,7 @@ from support import shard_loops, shards
 from support.patches import assert_three_ways
 from support.shards import assert_reported, completed, row, unguarded
 
-YIELDS_NONE = Version(accelerate.__version__) < Version("1.12")
+YIELDS_NONE = Version(accelerate.__version__) < Version("1.9")
 
 
 class Loop(shard_loops.Loop):
@@ -38,15 +38,16 @@ class TestShard(shard_loops.LoaderGuardTests):
     def make(self):
         return Loop
 
-    def assert_fault(self, outcomes):
+    def assert_fault(self, job):
         if YIELDS_NONE:
+            outcomes = unguarded(job)
             assert any("NoneType" in str(outcome.value) for outcome in outcomes), outcomes
         else:
-            super().assert_fault(outcomes)
+            super().assert_fault(job)
 
     def test_all_empty_goes_unnoticed_without_the_guard(self, make):
         if YIELDS_NONE:
-            self.assert_fault(unguarded(shard_loops.training(make, [(0,), (0,)])))
+            self.assert_fault(shard_loops.training(make, [(0,), (0,)]))
         else:
             super().test_all_empty_goes_unnoticed_without_the_guard(make)
 

@@ -183,10 +183,9 @@ def test_a_healthy_run_and_its_resume_are_identical():
         loader, resumed = (_rig.build_loader(paths, rank) for _ in range(2))
         before = steps(loader, 15)
         state = pickle.loads(pickle.dumps(copy.deepcopy(loader.state_dict())))
-        assert "shimkit" not in repr(state).replace(str(Path.cwd()), "")
         resumed.load_state_dict(state)
         collectives = torch.distributed.group.WORLD._get_sequence_number_for_group()
-        return before, steps(resumed, 15), collectives, torch.get_rng_state().tolist()
+        return before, state, steps(resumed, 15), collectives, torch.get_rng_state().tolist()
 
     shards.assert_same_when_unguarded(job)
 

@@ -16,6 +16,7 @@ from support.patches import assert_three_ways
 from support.shards import Net, Passes, assert_reported, completed, row, unguarded
 
 NAME = "transformers Trainer"
+RELEASE = Version(transformers.__version__)
 
 
 def stream(*batches, **options):
@@ -52,17 +53,33 @@ def test_reproducer():
     assert_three_ways("transformers-empty-shard", affected=True)
 
 
+class Labelled(Passes):
+    def __iter__(self):
+        return (each | {"labels": torch.ones(2).long()} for each in super().__iter__())
+
+
+class Counting(Net):
+    """Like a language model, it makes the trainer count the tokens of all ranks in each step."""
+
+    def forward(self, x, labels=None, **loss_options):
+        return super().forward(x)
+
+
 @pytest.mark.parametrize("empty", [0, 1])
 def test_one_empty_rank(empty):
-    def job(rank):
-        return train(stream(0 if rank == empty else 6), save_strategy="epoch")
+    def job(rank, **options):
+        return train(Labelled(0 if rank == empty else 12), model=Counting(), **options)
 
-    assert_reported(run_ranks(job)[empty], NAME, empty, 0)
+    assert_reported(run_ranks(lambda rank: job(rank, save_strategy="epoch"))[empty], NAME, empty, 0)
     assert saved() == []
-    outcomes = unguarded(lambda rank: train(stream(0 if rank == empty else 6)), 10)
-    assert outcomes[empty][:2] == ("returned", 0)
+    if Version("4.57") <= RELEASE:
+        # The peer's token count happens to pair with the last collective of the empty rank.
+        outcomes = unguarded(job)
+        assert outcomes[empty][:2] == ("returned", 0)
+        assert saved() == (["final"] if empty == 0 else [])
+    else:
+        outcomes = unguarded(job, shards.HANG)
     shards.assert_stuck(outcomes)
-    assert saved() == (["final"] if empty == 0 else [])
 
 
 @pytest.mark.parametrize("rows", [stream(0), [row(1)] * 3], ids=["stream", "3 rows, drop_last"])
@@ -108,17 +125,9 @@ def test_subclasses_inherit_the_guard(kind):
 
 
 def test_a_peer_that_waits_in_the_token_count_has_spoken_first():
-    class Counted(Passes):
-        def __iter__(self):
-            return (each | {"labels": torch.ones(2).long()} for each in super().__iter__())
-
-    class Counting(Net):
-        def forward(self, x, labels=None, **loss_options):
-            return super().forward(x)
-
     def job(rank):
-        rows = Counted(4, 0 if rank else 4)
-        return train(rows, model=Counting(), average_tokens_across_devices=True)
+        rows = Labelled(4, 0 if rank else 4)
+        return train(rows, model=Counting())
 
     assert "Rank 0 still has data" in run_ranks(job)[1].value
 
@@ -204,9 +213,11 @@ def test_an_empty_evaluation_is_left_alone():
 
 def checkpoint_at(step, rows, **options):
     completed(lambda rank: train(rows, save_strategy="steps", save_steps=step, **options))
-    for path in Path(f"out/checkpoint-{step}").glob("rng_state*"):
-        if Version(transformers.__version__) < Version("4.49"):
-            path.unlink()  # These releases cannot load their own file on a current torch.
+    # Old releases cannot load these files of theirs on several CPU ranks, or on a current torch.
+    for pattern, loads_from in [("optimizer.pt", "5.1"), ("rng_state*", "4.49")]:
+        if Version(loads_from) > RELEASE:
+            for path in Path(f"out/checkpoint-{step}").glob(pattern):
+                path.unlink()
     return f"out/checkpoint-{step}"
 
 
