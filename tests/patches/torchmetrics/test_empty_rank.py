@@ -62,6 +62,7 @@ class Collects(Metric):
 def on_ranks(function, world_size=2):
     def quietly(rank):
         warnings.simplefilter("ignore")
+        dist.barrier()  # No rank may end while another is still connecting.
         return function(rank)
 
     return results_of(run_ranks(quietly, world_size))
@@ -122,7 +123,7 @@ def test_scalars_in_a_list_state():
     assert_all_equal(on_ranks(rank), [torch.tensor([7, 8])] * 2)
 
 
-def test_a_rank_whose_updates_stored_nothing_counts_as_empty():
+def test_a_rank_whose_updates_stored_nothing_gets_its_peers_rows():
     rows = torch.arange(6).view(3, 2)
     results = on_ranks(lambda index: computed(Collects("cat"), (rows[: 3 * index],)))
     assert_all_equal(results, rows)
