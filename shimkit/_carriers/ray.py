@@ -3,6 +3,7 @@
 Only variables travel, never code, so a node without shimkit starts as usual.
 """
 
+import copy
 from types import ModuleType
 from typing import Any
 
@@ -42,10 +43,11 @@ def _create_actor(upstream: Upstream, self: Any, *args: Any, **options: Any) -> 
 
 
 def _with_settings(runtime_env: Any) -> Any:
-    if not isinstance(runtime_env or {}, dict):
-        return runtime_env  # Ray has the better error message.
-    merged = dict(runtime_env or {})
-    theirs = merged.get("env_vars") or {}
-    if isinstance(theirs, dict):
-        merged["env_vars"] = exported() | _set_for_the_job | theirs
+    from ray.runtime_env import RuntimeEnv
+
+    if isinstance(runtime_env, RuntimeEnv):
+        merged = copy.deepcopy(runtime_env)
+    else:
+        merged = dict(runtime_env) if runtime_env else RuntimeEnv()
+    merged["env_vars"] = exported() | _set_for_the_job | dict(merged.get("env_vars") or {})
     return merged

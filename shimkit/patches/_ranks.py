@@ -77,6 +77,7 @@ def _rank_main(function: Callable[[int], Any], rank: int, world_size: int, scrat
             world_size=world_size,
             timeout=timedelta(minutes=10),
         )
+        torch.distributed.barrier()  # A rank that ended at once could fail a peer's connecting.
         report = pickle.dumps(Outcome("returned", function(rank)))
     except BaseException as error:  # noqa: BLE001 - how the rank ended is the result
         raised = Outcome("raised", str(error), type(error).__name__, traceback.format_exc())

@@ -108,7 +108,6 @@ def _average_precision_with_rank_1_empty(rank: int) -> float:
 
     warnings.simplefilter("ignore")  # About compute() before update().
     metric = RetrievalMAP()
-    torch.distributed.barrier()  # Rank 1 must not end while rank 0 is still connecting.
     if rank == 0:
         metric.update(torch.tensor([0.9, 0.1]), torch.tensor([0, 1]), torch.tensor([0, 0]))
     return float(metric.compute())

@@ -62,7 +62,6 @@ class Collects(Metric):
 def on_ranks(function, world_size=2):
     def quietly(rank):
         warnings.simplefilter("ignore")
-        dist.barrier()  # No rank may end while another is still connecting.
         return function(rank)
 
     return results_of(run_ranks(quietly, world_size))
@@ -90,7 +89,6 @@ def test_shimkit_check_says_fixed():
 def test_without_the_patch_auroc_aborts_or_abandons_its_peer():
     def rank(index):
         faulthandler.disable()  # The abort is expected.
-        dist.barrier()
         return computed(BinaryAUROC(), *[(PREDS, TARGET)] * (index == 0))
 
     with switched(off=[ID]):
