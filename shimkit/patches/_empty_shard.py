@@ -213,6 +213,7 @@ class LoaderWatch(Watch):
     """For a loader in the user's own loop, which is a training loader once it feeds a backward."""
 
     _steps = 0
+    _backward_ran = False
     _channels = itertools.count()
     _feeding: "LoaderWatch | None" = None
 
@@ -224,7 +225,14 @@ class LoaderWatch(Watch):
             watch.has_trained = True
             watch._channel = f"loader-{next(cls._channels)}"
             watch.fed(cls._steps)
-        cls._steps += 1
+        cls._backward_ran = True  # A counter here would make `torch.compile` recompile each step.
+
+    @classmethod
+    def _step(cls) -> int:
+        """Return the number of batches so far that were followed by a backward pass."""
+        cls._steps += cls._backward_ran
+        cls._backward_ran = False
+        return cls._steps
 
     def over(self, batches: Iterable[Any], epoch: int, *, resumed: bool) -> Iterator[Any]:
         """Yield one pass unchanged. A `resumed` pass may well have nothing left."""
@@ -241,9 +249,10 @@ class LoaderWatch(Watch):
                 self._judge(epoch)
             return
         if self.has_trained:
-            self.fed(LoaderWatch._steps)
+            self.fed(self._step())
         try:
             while batch is not NOTHING:
+                self._step()
                 LoaderWatch._feeding = self
                 yield batch
                 del batch  # Upstream does not hold a batch while it loads the next.
@@ -256,7 +265,7 @@ class LoaderWatch(Watch):
 
     def _judge(self, epoch: int) -> None:
         if self.has_trained:
-            self.check(epoch, LoaderWatch._steps)
+            self.check(epoch, self._step())
             if self.empty_passes == SPIN_PASSES and not self._is_joined:
                 self.warn(epoch, f"No rank has had a batch for {SPIN_PASSES} epochs.")
         else:

@@ -111,6 +111,18 @@ def test_a_dispatched_run_is_bit_identical():
     shards.assert_same_when_unguarded(job)
 
 
+def test_a_compiled_step_is_not_recompiled_for_each_batch():
+    def job(rank):
+        loop = Loop()
+        loop.backward = torch.compile(loop.backward, backend="eager")
+        loader = loop.stream(3, 3, 0 if rank else 3)
+        loop.train(loader, 1)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            loop.train(loader, 2)
+
+    assert_reported(run_ranks(job)[1], "accelerate", 1, 2)
+
+
 emptied_later = shard_loops.training(Loop, [(2,), (2, 0)])
 
 

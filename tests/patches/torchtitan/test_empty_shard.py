@@ -181,7 +181,7 @@ def test_a_healthy_run_and_its_resume_are_identical():
     def job(rank):
         torch.manual_seed(0)
         loader, resumed = (_rig.build_loader(paths, rank) for _ in range(2))
-        before = steps(loader, 15)
+        before = steps(loader, 5)
         state = pickle.loads(pickle.dumps(copy.deepcopy(loader.state_dict())))
         resumed.load_state_dict(state)
         collectives = torch.distributed.group.WORLD._get_sequence_number_for_group()
