@@ -38,7 +38,8 @@ def fail_patches_without_module(library: Library, package: str) -> None:
             continue
         required = {target.module for target in patch.targets if not target.optional}
         gone = [m for m in required if m.startswith(f"{package}.") and not copy.has_module(m)]
-        if gone and len(gone) == len(required) and is_wanted(patch) and patch.id not in failures:
+        has_moved = not patch.modules_vary or len(gone) == len(required)
+        if gone and has_moved and is_wanted(patch) and patch.id not in failures:
             _fail(patch, TargetMovedError(f"there is no module {min(gone)}"))
 
 

@@ -24,7 +24,7 @@ LIBRARIES = [
     Library("lightning", "2.6.6", ("lightning", "pytorch_lightning", "lightning_fabric")),
     Library("simpletuner", "4.10.1"),
     Library("torchmetrics", "1.9.0"),
-    Library("torchtitan", "0.3.0", version_file="../assets/version.txt"),
+    Library("torchtitan", "0.4.0", version_file="../assets/version.txt"),
     Library("transformers", "5.27.1"),
     Library("verl", "0.9.1", version_file="version/version"),
 ]

@@ -34,7 +34,8 @@ class Patch:
 
     On a build whose number does not settle the matter, the patch is applied, so it must be harmless
     on fixed code, or give a `probe`: a cheap look at the target module that says whether the fault
-    is there. `needs` lists the packages that only the reproducer imports.
+    is there. `needs` lists the packages that only the reproducer imports. `modules_vary` says that
+    each release has only some of the target modules.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Patch:
         opt_in: bool = False,
         probe: Callable[[Any], bool] | None = None,
         needs: tuple[str, ...] = (),
+        modules_vary: bool = False,
     ) -> None:
         self.id = id
         self.library = next(each for each in LIBRARIES if id in patch_modules(each.name))
@@ -60,6 +62,7 @@ class Patch:
         self.opt_in = opt_in
         self.probe = probe
         self.needs = needs
+        self.modules_vary = modules_vary
         self.targets: list[Target] = []
         self.reproduce: Callable[[], Seen]
 

@@ -1,4 +1,4 @@
-"""On datasets 5.0.0, with only the parent importing shimkit, the restart is cured in its children."""
+"""On datasets 5.0.0, an import in the parent alone cures the restart in its children."""
 
 import socket
 import sys

@@ -37,7 +37,10 @@ def test_status_imports_no_library(toy):
 
 
 def test_the_module_keeps_its_real_loader(toy):
-    code = "import shimkit, toy.core as m; print(type(m.__loader__).__name__, m.__spec__.loader is m.__loader__)"
+    code = """
+        import shimkit, toy.core as core
+        print(type(core.__loader__).__name__, core.__spec__.loader is core.__loader__)
+    """
     assert toy.output(code) == ["SourceFileLoader", "True"]
 
 

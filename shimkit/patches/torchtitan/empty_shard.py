@@ -14,6 +14,7 @@ PATCH = Patch(
     "recover, or when a repeating stream ends.",
     window=Window("0.1.0", fault_is_older=True),
     needs=("datasets", "torch"),
+    modules_vary=True,
 )
 
 for _module, _dataset, _optional in (

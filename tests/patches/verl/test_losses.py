@@ -1,4 +1,4 @@
-"""Padding changes nothing in any loss callback, and real micro-batches do not notice the patches."""
+"""Padding changes nothing in any loss callback, and real micro-batches notice nothing."""
 
 import math
 import pickle

@@ -1,0 +1,112 @@
+"""What the datasets patches cost on the installed release."""
+
+import collections
+import functools
+import itertools
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import datasets
+
+import shimkit
+from measure import cpu_time, defaults, process_cost, ratio, report, switching
+
+BUFFER, SHARD = 1000, 1000
+EXACT = f"{defaults()},datasets-exact-shuffle"
+
+
+def generate(shards: list[int]) -> Iterator[dict[str, Any]]:
+    for shard in shards:
+        for row in range(shard * SHARD, (shard + 1) * SHARD):
+            yield {"i": row, "text": f"row {row} " * 20}
+
+
+def generated(rows: int) -> Any:
+    shards = list(range(rows // SHARD))
+    return datasets.IterableDataset.from_generator(generate, gen_kwargs={"shards": shards})
+
+
+def drain(rows: Any) -> None:
+    collections.deque(rows, maxlen=0)
+
+
+@functools.cache
+def table(rows: int) -> Any:
+    return datasets.Dataset.from_list(list(generate(list(range(rows // SHARD)))))
+
+
+SOURCES: dict[str, Callable[[int], Any]] = {
+    "generator": generated,
+    "Arrow": lambda rows: table(rows).to_iterable_dataset(),
+}
+STEPS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "plain": (lambda stream: stream, ">= 0.98"),
+    "batched map": (lambda stream: stream.map(dict, batched=True), ">= 0.98"),
+    "map": (lambda stream: stream.map(dict), ""),
+    "filter": (lambda stream: stream.filter(bool), ""),
+    "exact shuffle": (lambda stream: stream.shuffle(seed=0, buffer_size=BUFFER), ">= 0.9"),
+}
+
+
+def speed(source: str, step: str) -> None:
+    add_step, goal = STEPS[step]
+
+    def cost(rows: int) -> float:
+        stream = add_step(SOURCES[source](rows))
+        return cpu_time(lambda: drain(stream))
+
+    # Pipelines differ a hundredfold in speed: give each run about a fifth of a second.
+    rows = SHARD * min(max(round(0.2 * 3 / cost(3 * SHARD)), 3), 100)
+    costs = switching(EXACT if "shuffle" in step else defaults(), lambda: cost(rows))
+    report(f"Rows per second: {source}, {step}", 1 / ratio(*costs, rounds=31), goal)
+
+
+def resume(position: int) -> None:
+    """Compare an exact resume at `position` with reading the epoch up to there."""
+    read: list[Any] = []
+
+    def note(row: Any) -> Any:
+        read.append(row["i"])
+        return row
+
+    def build() -> Any:
+        return generated(400_000).map(note).shuffle(seed=0, buffer_size=BUFFER)
+
+    def first_row() -> float:
+        resumed = build()
+        resumed.load_state_dict(stream.state_dict())
+        read.clear()
+        return cpu_time(lambda: next(iter(resumed)))
+
+    stream = build()
+    replay = cpu_time(lambda: drain(itertools.islice(stream, position)))
+    seconds = statistics.median(first_row() for _ in range(5))
+    report(f"Exact resume at row {position:,}: buffers re-read", len(read) / BUFFER, "<= 20")
+    report(f"  its {seconds:.2f} s, against {replay:.2f} s to replay the epoch", seconds / replay)
+
+
+def main() -> None:
+    print(f"datasets {datasets.__version__}")
+    python = [sys.executable, "-c"]
+    imports = [process_cost([*python, f"import {first}datasets"]) for first in ("shimkit, ", "")]
+    report("import datasets", ratio(imports[0], imports[1], 15), "<= 1.05")
+
+    for source, step in itertools.product(SOURCES, STEPS):
+        speed(source, step)
+
+    peaks = [process_cost([sys.executable, __file__, each], "memory") for each in (EXACT, "")]
+    report("Peak memory: exact shuffle", ratio(peaks[0], peaks[1], 3), "<= 1.1")
+    shimkit.enable(EXACT)
+    for position in (30_000, 300_000):
+        resume(position)
+
+
+def shuffle_once(patches: str) -> None:
+    shimkit.enable(patches) if patches else shimkit.disable("all")
+    drain(generated(200_000).shuffle(seed=0, buffer_size=4 * BUFFER))
+
+
+if __name__ == "__main__":
+    shuffle_once(sys.argv[1]) if sys.argv[1:] else main()

@@ -1,0 +1,119 @@
+"""The tox matrix, the README and the layout agree with what the patches declare."""
+
+import ast
+import configparser
+import itertools
+import json
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import shimkit
+from shimkit._ids import known_ids, patch_modules
+from shimkit._libraries import LIBRARIES
+from support.patches import PATCHES
+
+ROOT = Path(__file__).parents[2]
+PACKAGE = Path(shimkit.__file__).parent
+NAMES = {library.name for library in LIBRARIES}
+
+
+def matrix():
+    tox = configparser.ConfigParser(interpolation=None)
+    tox.read(ROOT / "tox.ini")
+    (label,) = [line for line in tox["tox"]["labels"].splitlines() if line.startswith("matrix")]
+    groups = re.findall(r"(\w+)-\{(.*?)\}", label)
+    return {
+        f"{library}-{release}" for library, releases in groups for release in releases.split(",")
+    }
+
+
+@pytest.mark.parametrize("patch", PATCHES.values(), ids=PATCHES)
+def test_the_matrix_has_each_edge_of_the_window(patch):
+    library, window = patch.library, patch.window
+    edges = {window.first, window.last or library.tested, window.fixed} - {""}
+    assert {f"{library.name}-{edge}" for edge in edges} - matrix() == set()
+    for edge in edges:
+        pin = rf"{library.name}(\[\w+\])?=={re.escape(edge)}\b"
+        assert re.search(pin, (ROOT / "tox.ini").read_text()), f"tox.ini does not install {edge}"
+
+
+def test_the_readmes_table_is_current():
+    tool = runpy.run_path(str(ROOT / "tools/patch_table.py"))
+    readme = (ROOT / "README.md").read_text()
+    assert readme == tool["updated"](readme), "run: tox run -e table"
+
+
+def test_ci_calls_the_readmes_test_command():
+    (command,) = re.findall(r"^python3 .*tox -p 2$", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert command.replace(" && ", "\n") in (ROOT / ".ci/run").read_text()
+
+
+def test_the_docs_show_the_start_up_line_as_it_is():
+    assert (ROOT / "shimkit.pth").read_text() in (ROOT / "docs/how-it-works.md").read_text()
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_no_released_id_is_forgotten():
+    assert set(Path(__file__).with_name("released_ids.txt").read_text().split()) <= known_ids()
+
+
+@pytest.mark.parametrize("patch", PATCHES.values(), ids=PATCHES)
+def test_a_patch_is_complete_and_named_after_its_file(patch):
+    assert patch.reproduce.__module__ == patch_modules(patch.library.name)[patch.id]
+    assert patch.targets
+    assert bool(patch.window.last) >= bool(patch.window.fixed)
+
+
+def test_a_patch_never_imports_another_librarys_patch():
+    for path in PACKAGE.glob("patches/**/*.py"):
+        imports = [
+            n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)
+        ]
+        folders = {
+            n.module.split(".")[2] for n in imports if n.module.startswith("shimkit.patches.")
+        }
+        assert folders & NAMES <= {path.parent.name}, path
+
+
+def test_the_core_names_libraries_in_one_list_only():
+    for path in itertools.chain(PACKAGE.glob("*.py"), PACKAGE.glob("cli/*.py")):
+        words = set(re.findall(r"[a-z]+", ast.unparse(ast.parse(path.read_text()))))
+        assert path.name == "_libraries.py" or not words & NAMES, path
+
+
+def test_the_guides_patch_works_as_written_and_retires(toy):
+    (code,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/maintaining.md").read_text(), re.DOTALL
+    )
+    toy.write("toy/stats.py", "def mean(values): return sum(values) / len(values)")
+    toy.write("shimkit/patches/toy/empty_mean.py", code)
+    (result,) = json.loads(toy.cli("check", "toy-empty-mean", "--json").stdout)
+    assert result["verdict"] == "fixed"
+    (toy.folder / "shimkit/patches/toy/empty_mean.py").unlink()
+    toy.append("shimkit/patches/__init__.py", 'RETIRED["toy-empty-mean"] = "Fixed in toy 2.0."')
+    assert toy.output("import shimkit", SHIMKIT_DISABLE="toy-empty-mean") == []
+
+
+@pytest.mark.parametrize(
+    ("core", "finding"),
+    [
+        ("def answer(): return 'right'", "fixed upstream: close this window"),
+        ("def answer(): return 'wrong'\ndel Thing", "target moved: toy.core has no Thing"),
+        ("", "still needed: test this release in the matrix"),
+    ],
+)
+def test_the_upstream_report(toy, core, finding):
+    toy.release("3.0")
+    toy.append("toy/core.py", core)
+    (toy.folder / "shimkit/patches/toy/fix.py").unlink()
+    finished = toy.python(ROOT / "tools/upstream.py", check=False)
+    assert finished.stdout.startswith(f"toy-extra on 3.0: {finding}")
+    assert finished.returncode == bool(core)
