@@ -6,9 +6,21 @@ import threading
 from collections.abc import Iterable
 from types import ModuleType
 
-from shimkit import _hook, _installed, _rebinding, _settings
+# Never `from shimkit import ...`: that waits for a thread which is still arming, and waits for us.
+from shimkit._hook import FINDER, catch_up
+from shimkit._installed import find_copy
 from shimkit._libraries import Library
 from shimkit._patch import Patch, Target, patches_of
+from shimkit._rebinding import rebind
+from shimkit._settings import (
+    DISABLE,
+    ENABLE,
+    is_strict,
+    listed_in,
+    record_switch,
+    select,
+    warn_once,
+)
 from shimkit._wrapping import Site, TargetMovedError
 
 _logger = logging.getLogger("shimkit")
@@ -30,7 +42,7 @@ def target_modules(library: Library) -> set[str]:
 
 def fail_patches_without_module(library: Library, package: str) -> None:
     """Report a target module that no longer exists; waiting for its import would never end."""
-    copy = _installed.find(library, package)
+    copy = find_copy(library, package)
     if copy is None:
         return
     for patch in patches_of(library):
@@ -48,9 +60,9 @@ def is_applied(patch: Patch) -> bool:
 
 
 def is_wanted(patch: Patch) -> bool:
-    if patch.id in _settings.listed_in(_settings.DISABLE):
+    if patch.id in listed_in(DISABLE):
         return False
-    return not patch.opt_in or patch.id in _settings.listed_in(_settings.ENABLE)
+    return not patch.opt_in or patch.id in listed_in(ENABLE)
 
 
 def module_ready(library: Library, name: str, module: ModuleType, *, just_now: bool) -> None:
@@ -69,13 +81,13 @@ def module_ready(library: Library, name: str, module: ModuleType, *, just_now: b
 
 
 def switch(patterns: Iterable[str], *, on: bool) -> None:
-    ids = _settings.select(patterns)
+    ids = select(patterns)
     with _lock:
-        _settings.record_switch(ids, on=on)
+        record_switch(ids, on=on)
         for patch_id in ids:
             failures.pop(patch_id, None)
     follow_settings()
-    _hook.catch_up()
+    catch_up()
 
 
 def follow_settings() -> None:
@@ -88,7 +100,7 @@ def _settle(names: list[str], *, late: bool) -> None:
             _settle_module(name, *_ready[name])
     finally:
         with _lock:
-            _rebinding.rebind(in_partials=late)
+            rebind(in_partials=late)
 
 
 def _settle_module(name: str, library: Library, module: ModuleType) -> None:
@@ -107,7 +119,7 @@ def _settle_module(name: str, library: Library, module: ModuleType) -> None:
 
 
 def _is_affected(patch: Patch, name: str, module: ModuleType) -> bool:
-    installed = _installed.find(patch.library, patch.package_of(name))
+    installed = find_copy(patch.library, patch.package_of(name))
     placement = patch.window.place(installed and installed.version, patch.library.tested)
     if placement != "unsure":
         return placement == "inside"
@@ -152,9 +164,9 @@ def _fail(patch: Patch, error: Exception) -> None:
     _undo(patch.id)
     moved = isinstance(error, TargetMovedError)
     reason = f"target moved: {error}" if moved else f"{type(error).__name__}: {error}"
-    if not _settings.is_strict():  # In strict mode, a second import must fail like the first.
+    if not is_strict():  # In strict mode, a second import must fail like the first.
         failures[patch.id] = reason
-    _settings.warn_once(
+    warn_once(
         f"{patch.id} could not be applied, and {patch.library.name} runs without it ({reason}). "
         f"To silence this, set SHIMKIT_DISABLE={patch.id}."
     )
@@ -163,10 +175,10 @@ def _fail(patch: Patch, error: Exception) -> None:
 def _undo_all() -> None:
     for patch_id in list(_applied):
         _undo(patch_id)
-    _rebinding.rebind(in_partials=True)
+    rebind(in_partials=True)
 
 
-_hook.FINDER.undo_patches = _undo_all
+FINDER.undo_patches = _undo_all
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release

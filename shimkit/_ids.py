@@ -2,8 +2,8 @@
 
 import os
 
-from shimkit import patches
 from shimkit._libraries import LIBRARIES
+from shimkit.patches import RETIRED
 
 _modules: dict[str, dict[str, str]] = {}
 
@@ -11,11 +11,11 @@ _modules: dict[str, dict[str, str]] = {}
 def patch_modules(library: str) -> dict[str, str]:
     """Map each id of a library to its module: `a-b-c` lives in `patches/a/b_c.py`."""
     if library not in _modules:
-        folder = os.path.join(patches.__path__[0], library)
+        folder = os.path.join(os.path.dirname(__file__), "patches", library)
         names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
         stems = [name[:-3] for name in names if name.endswith(".py") and name[0].isalpha()]
         _modules[library] = {
-            f"{library}-{stem}".replace("_", "-"): f"{patches.__name__}.{library}.{stem}"
+            f"{library}-{stem}".replace("_", "-"): f"shimkit.patches.{library}.{stem}"
             for stem in stems
         }
     return _modules[library]
@@ -23,7 +23,7 @@ def patch_modules(library: str) -> dict[str, str]:
 
 def known_ids() -> set[str]:
     """Return every id that was ever released."""
-    return set(patches.RETIRED).union(*(patch_modules(library.name) for library in LIBRARIES))
+    return set(RETIRED).union(*(patch_modules(library.name) for library in LIBRARIES))
 
 
 def matching_ids(item: str) -> set[str]:

@@ -25,7 +25,7 @@ class Installed(NamedTuple):
         return PathFinder.find_spec(last, [str(self.folder.joinpath(*parents))]) is not None
 
 
-def find(library: Library, package: str) -> Installed | None:
+def find_copy(library: Library, package: str) -> Installed | None:
     """Return None if `package` is absent, and a version of None if nothing states one."""
     namespace = namespace_of(sys.modules.get(package))
     origin = namespace.get("__file__")

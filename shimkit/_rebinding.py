@@ -10,7 +10,7 @@ from typing import Any
 _replaced: dict[int, tuple[Any, Any]] = {}
 
 
-def note(old: Any, new: Any) -> None:
+def note_replacement(old: Any, new: Any) -> None:
     """Remember a replacement. A search costs the same for one function as for many."""
     _replaced.update({key: (a, new) for key, (a, b) in _replaced.items() if b is old})
     _replaced[id(old)] = (old, new)

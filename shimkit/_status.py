@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from shimkit import _engine, _hook, _installed, _settings
-from shimkit._installed import Installed
+from shimkit import _engine, _hook, _settings
+from shimkit._installed import Installed, find_copy
 from shimkit._patch import Patch, all_patches
 from shimkit._window import is_newer
 
@@ -31,7 +31,7 @@ def record_of(patch: Patch) -> Record:
 def _relevant_copy(patch: Patch) -> Installed | None:
     """Of a library that installs under several names, prefer a copy that has the fault."""
     packages = dict.fromkeys(patch.package_of(target.module) for target in patch.targets)
-    copies = [copy for package in packages if (copy := _installed.find(patch.library, package))]
+    copies = [copy for package in packages if (copy := find_copy(patch.library, package))]
 
     def is_outside(copy: Installed) -> bool:
         return patch.window.place(copy.version, patch.library.tested) in ("before", "after")

@@ -8,7 +8,7 @@ from typing import Any
 
 import wrapt
 
-from shimkit import _rebinding
+from shimkit._rebinding import note_replacement
 
 Function = Callable[..., Any]
 
@@ -75,7 +75,7 @@ class Site:
     def _replace(self, old: Any, new: Any) -> None:
         wrapt.apply_patch(self._owner, self._name, new)
         if isinstance(self._owner, ModuleType):
-            _rebinding.note(old, new)
+            note_replacement(old, new)
 
 
 def _check_signature(label: str, upstream: Function, fix: Function) -> None:

@@ -1,6 +1,8 @@
 """`shimkit run`: becomes the command, so streams, signals and the exit code are its own."""
 
+import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,6 +19,8 @@ def main(words: list[str]) -> int:
         raise UsageError("run needs a command, as in: shimkit run torchrun train.py")
     if not start_up_hook_works():
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT, os.getenv("PYTHONPATH")]))
+    elif (python := _python_behind(command[0])) and not start_up_hook_works(python):
+        print(f"shimkit: not installed for {python}, so the job runs unpatched", file=sys.stderr)
     try:
         if os.name == "nt":  # Its exec returns to the shell at once.
             return subprocess.call(command)
@@ -31,8 +35,18 @@ def main(words: list[str]) -> int:
         return 127 if missing else 126
 
 
-def start_up_hook_works() -> bool:
+def _python_behind(program: str) -> str | None:
+    """Return the interpreter that `program` is or names on its first line, if that is not ours."""
+    path = shutil.which(program) or ""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if (first_line := file.readline(512)).startswith(b"#!"):
+            path = shutil.which(os.fsdecode((first_line[2:].split() or [b""])[-1])) or ""
+    is_foreign = Path(path).parent != Path(sys.executable).parent
+    return path if is_foreign and Path(path).name.startswith("python") else None
+
+
+def start_up_hook_works(python: str = sys.executable) -> bool:
     """Ask a fresh Python whether it arms itself."""
-    probe = [sys.executable, "-c", "import sys; sys.exit('shimkit' not in sys.modules)"]
+    probe = [python, "-c", "import sys; sys.exit('shimkit' not in sys.modules)"]
     finished = subprocess.run(probe, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     return finished.returncode == 0

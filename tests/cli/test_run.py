@@ -1,10 +1,11 @@
 import signal
 import subprocess
 import sys
+import venv
 
 import pytest
 
-from support.processes import clean_environment
+from support.processes import clean_environment, run
 
 
 def test_arguments_streams_and_exit_code_pass_through(toy):
@@ -33,3 +34,14 @@ def test_the_job_does_not_inherit_pythons_ignored_sigpipe(toy):
 def test_what_cannot_be_run_gets_one_line(toy, words, code):
     finished = toy.cli("run", *words, check=False)
     assert (finished.returncode, finished.stderr.count("\n")) == (code, 1)
+
+
+def test_a_python_without_shimkit_is_named_and_still_run(tmp_path):
+    venv.create(tmp_path / "other")
+    python = tmp_path / "other/bin/python"
+    (tmp_path / "job").write_text(f"#!{python}\nprint('ran')")
+    (tmp_path / "job").chmod(0o755)
+    for command in ([python, "job"], ["./job"]):
+        finished = run(sys.executable, "-m", "shimkit", "run", *command)
+        assert finished.stdout == "ran\n"
+        assert f"not installed for {python}" in finished.stderr

@@ -127,3 +127,20 @@ def test_a_lazy_module_is_not_woken(toy):
         {ANSWER}
     """
     assert toy.output(code) == ["wrong+fix"]
+
+
+def test_another_thread_imports_the_library_while_shimkit_is_arming(toy):
+    toy.append("shimkit/_settings.py", "import time; time.sleep(0.1)")
+    code = f"""
+        import sys, threading, time
+        def other():
+            while "shimkit._settings" not in sys.modules:
+                time.sleep(0.001)
+            import toy.core
+        thread = threading.Thread(target=other)
+        thread.start()
+        import shimkit
+        thread.join()
+        {ANSWER}
+    """
+    assert toy.output(code, SHIMKIT_ENABLE="toy-extra") == ["wrong+fix+extra"]

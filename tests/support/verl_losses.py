@@ -50,8 +50,10 @@ class Loss:
 
     def callback(self, counts=None):
         if self.kind == "value":
+            # Without a model_config, 0.7.1 would load a tokenizer.
+            model = {"model_config": object()} if RELEASE.release < (0, 8) else {}
             config = CriticConfig(
-                strategy="fsdp", use_dynamic_bsz=True, loss_agg_mode=self.aggregation
+                strategy="fsdp", use_dynamic_bsz=True, loss_agg_mode=self.aggregation, **model
             )
             return functools.partial(losses.value_loss, config=config)
         if self.kind != "distil":

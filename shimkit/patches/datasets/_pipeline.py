@@ -5,6 +5,7 @@ A node that only passes rows on, such as a formatter or a shuffle, shares its ch
 
 import copy
 import itertools
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -68,6 +69,11 @@ def one_after_another(stretches: Iterable[Iterable[Any]]) -> Iterator[Any]:
     return itertools.chain.from_iterable(stretches)
 
 
+def is_in_a_worker() -> bool:
+    loaders = sys.modules.get("torch.utils.data")
+    return loaders is not None and loaders.get_worker_info() is not None
+
+
 def at_start(state: Any) -> bool:
     """Say whether every position in a state is zero."""
     if isinstance(state, dict):
@@ -79,14 +85,15 @@ def at_start(state: Any) -> bool:
 
 def fresh_state(dataset: Any) -> State:
     """Return the state at the start of the dataset's epoch, leaving a pass under way alone."""
-    double = stand_in(dataset, _ex_iterable=_clone(dataset._ex_iterable), _starting_state_dict=None)
+    double = stand_in(dataset, _ex_iterable=clone(dataset._ex_iterable), _starting_state_dict=None)
     double._prepare_ex_iterable_for_iteration()
     return copy.deepcopy(double._state_dict)  # type: ignore[no-any-return]
 
 
-def _clone(node: Any) -> Any:
+def clone(node: Any) -> Any:
+    """Copy the tree of nodes, and nothing that they hold."""
     if hasattr(node, "ex_iterable"):
-        return stand_in(node, ex_iterable=_clone(node.ex_iterable))
+        return stand_in(node, ex_iterable=clone(node.ex_iterable))
     if hasattr(node, "ex_iterables"):
-        return stand_in(node, ex_iterables=[_clone(child) for child in node.ex_iterables])
+        return stand_in(node, ex_iterables=[clone(child) for child in node.ex_iterables])
     return stand_in(node)

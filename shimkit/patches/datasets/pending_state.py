@@ -1,10 +1,17 @@
 import copy
 import inspect
+import os
 import weakref
 from typing import Any
 
 from shimkit._patch import Patch, Seen, Upstream
-from shimkit.patches.datasets._pipeline import MODULE, State, fresh_state, since_oldest
+from shimkit.patches.datasets._pipeline import (
+    MODULE,
+    State,
+    fresh_state,
+    is_in_a_worker,
+    since_oldest,
+)
 from shimkit.patches.datasets._resuming import resume, source
 
 PATCH = Patch(
@@ -22,18 +29,17 @@ _newest_pass: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDiction
 
 
 @PATCH.wraps(MODULE, "IterableDataset.load_state_dict")
-def report_loaded_state(upstream: Upstream, self: Any, state_dict: State) -> Any:
+def note_load(upstream: Upstream, self: Any, state_dict: State) -> Any:
+    self._shimkit_at_load = _position(self) if state_dict else None
     # A copy, because releases before 5.0 go on to write into the dicts that they are given.
-    result = upstream(self, copy.deepcopy(state_dict))
-    if state_dict:
-        self._state_dict = copy.deepcopy(state_dict)  # Upstream replaces it as a pass starts.
-    return result
+    return upstream(self, copy.deepcopy(state_dict))
 
 
 @PATCH.wraps(MODULE, "IterableDataset.__iter__")
 @PATCH.wraps(MODULE, "IterableDataset.iter")
 def note_pass(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
     rows = upstream(self, *args, **kwargs)
+    self._shimkit_at_iter, self._shimkit_reader = _position(self), os.getpid()
     if inspect.isgenerator(rows):
         _newest_pass[id(self)] = rows
     return rows
@@ -41,11 +47,26 @@ def note_pass(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
 
 @PATCH.wraps(MODULE, "IterableDataset.state_dict")
 def report_start_of_pass(upstream: Upstream, self: Any) -> Any:
-    rows = _newest_pass.get(id(self))
-    if rows is None or inspect.getgeneratorstate(rows) != inspect.GEN_CREATED:
-        return upstream(self)
-    loaded = self._starting_state_dict
-    return copy.deepcopy(loaded) if loaded and loaded["epoch"] >= self.epoch else fresh_state(self)
+    loaded, rows = self._starting_state_dict, _newest_pass.get(id(self))
+    is_unread = rows is not None and inspect.getgeneratorstate(rows) == inspect.GEN_CREATED
+    # A new worker has inherited the position of whatever its parent last read.
+    is_new_worker = is_in_a_worker() and vars(self).get("_shimkit_reader") != os.getpid()
+    if is_new_worker or (is_unread and _has_not_moved(self, "_shimkit_at_iter")):
+        applies = loaded and loaded["epoch"] >= self.epoch
+        return copy.deepcopy(loaded) if applies else fresh_state(self)
+    if loaded and _has_not_moved(self, "_shimkit_at_load"):
+        return copy.deepcopy(loaded)
+    return upstream(self)
+
+
+def _position(dataset: Any) -> tuple[State, str]:
+    """A new pass replaces the dict, and a running one changes what is in it."""
+    return dataset._state_dict, repr(copy.deepcopy(dataset._state_dict))
+
+
+def _has_not_moved(dataset: Any, since: str) -> bool:
+    state, text = vars(dataset).get(since) or (None, "")
+    return state is dataset._state_dict and text == _position(dataset)[1]
 
 
 @PATCH.reproducer

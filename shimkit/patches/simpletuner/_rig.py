@@ -3,6 +3,7 @@
 Only what needs a model is stood in for: `Trainer.__init__` and the VAE cache.
 """
 
+import queue
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -41,9 +42,13 @@ class Job:
 
     def __init__(self, folder: str | Path, **options: Any) -> None:
         from accelerate import Accelerator
+        from simpletuner.helpers.metadata.backends import base
         from simpletuner.helpers.training.state_tracker import StateTracker
         from simpletuner.helpers.training.trainer import Trainer
 
+        # Bucketing polls process queues, which on a busy machine can look empty after their writer
+        # has ended, and so drops images at random. Its workers are threads here.
+        base.Queue = queue.Queue
         self.folder = Path(folder)
         self.accelerator = Accelerator(cpu=True)
         self.trainer = Trainer.__new__(Trainer)

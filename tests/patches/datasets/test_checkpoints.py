@@ -60,8 +60,8 @@ def test_loading_leaves_the_callers_state_alone():
 @pytest.mark.parametrize("patch_ids", [DEFAULTS, EVERYTHING])
 def test_distributed_checkpoint_round_trip(patch_ids):
     """This loads into the keys of a fresh state, which upstream's allows for these pipelines."""
-    steps = ("filter",) if patch_ids is DEFAULTS else ("shuffle",)
-    arrow_has_fixed_keys = patch_ids is DEFAULTS and streams.RELEASE.release < (5, 0, 1)
+    steps = ("map",) if patch_ids is DEFAULTS else ("shuffle",)
+    arrow_has_fixed_keys = patch_ids is DEFAULTS and streams.RELEASE.release < (4, 8, 5)
     pipeline = Pipeline("table" if arrow_has_fixed_keys else "generator", steps, shards=1)
     if patch_ids is EVERYTHING and streams.RELEASE.major >= 5:
         pipeline = Pipeline("generator", ("take", "shuffle"), shards=1)

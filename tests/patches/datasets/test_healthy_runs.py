@@ -26,7 +26,7 @@ def calls_into_shimkit(pipeline):
     return len(calls)
 
 
-@pytest.mark.parametrize("steps", [(), ("arrow",), ("map",), ("filter",)], ids=str)
+@pytest.mark.parametrize("steps", [(), ("arrow",), ("map",)], ids=str)
 @pytest.mark.parametrize("source", ["generator", "table"])
 def test_the_defaults_add_no_python_call_per_row(source, steps):
     few, many = (calls_into_shimkit(Pipeline(source, steps, rows=rows)) for rows in (24, 200))

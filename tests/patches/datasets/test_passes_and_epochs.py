@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 from datasets.distributed import split_dataset_by_node
+from torch.utils.data import IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shimkit
@@ -109,3 +110,56 @@ def test_the_node_split_deals_rows_in_turn_in_full_batches(layout, drop):
         share = list(range(rank, 23, 3))
         expected = [each for each in (share[:4], share[4:]) if len(each) == 4 or not drop]
         assert [plain(batch)["i"] for batch in batches] == expected
+
+
+def assert_resumes(pipeline, stream, before):
+    assert before + pipeline.read(None, stream.state_dict())[0] == pipeline.reference()
+
+
+def test_a_running_pass_outranks_an_iterator_waiting_behind_it():
+    stream = EPOCH_0.build()
+    rows = itertools.chain(iter(stream), iter(stream))
+    assert_resumes(EPOCH_0, stream, list(itertools.islice(rows, 10)))
+
+
+def test_a_pass_that_goes_on_after_a_load_is_still_followed():
+    stream = EPOCH_0.build()
+    rows = iter(stream)
+    before = list(itertools.islice(rows, 2))
+    stream.load_state_dict(stream.state_dict())
+    assert_resumes(EPOCH_0, stream, before + list(itertools.islice(rows, 8)))
+
+
+@pytest.mark.parametrize("steps", [(), ("map",), ("shuffle", "filter")], ids=str)
+@pytest.mark.parametrize("source", ["generator", "parquet"])
+def test_validating_on_a_sibling_stream_in_mid_pass(source, steps):
+    shimkit.enable("datasets-exact-shuffle")
+    whole = Pipeline(source, steps, rows=61).build()
+    training, validation = whole.skip(7), whole.take(7)
+    rows = iter(training)
+    before = list(itertools.islice(rows, 5))
+    list(validation)
+    before += itertools.islice(rows, 22)
+    assert_resumes(Pipeline(source, (*steps, "skip"), rows=61), training, before)
+
+
+class Wrapper(IterableDataset):
+    def __init__(self):
+        self.stream = EPOCH_0.build()
+
+    def __iter__(self):
+        yield from self.stream
+
+    def state_dict(self):
+        return self.stream.state_dict()
+
+    def load_state_dict(self, state):
+        self.stream.load_state_dict(state)
+
+
+def test_a_worker_does_not_save_what_its_parent_peeked_at():
+    first, resumed = (StatefulDataLoader(Wrapper(), num_workers=2) for _ in range(2))
+    list(itertools.islice(first.dataset, 3))
+    before = [next(iter(first))]
+    resumed.load_state_dict(first.state_dict())
+    assert sorted(int(batch["i"]) for batch in [*before, *resumed]) == list(range(24))

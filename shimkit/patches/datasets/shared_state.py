@@ -1,0 +1,37 @@
+import itertools
+from typing import Any
+
+from shimkit._patch import Patch, Seen, Upstream
+from shimkit.patches.datasets._pipeline import MODULE, clone, is_in_a_worker, since_oldest
+from shimkit.patches.datasets._resuming import ROWS, compare, numbers
+
+PATCH = Patch(
+    "datasets-shared-state",
+    symptom="Making or reading a derived stream in mid-pass, such as a take() for validation, "
+    "freezes the position that is saved.",
+    cause="The two streams share their steps, and the second gives those new state dicts.",
+    cure="Runs each pass on copies of the steps, which keep the dicts that are being reported.",
+    window=since_oldest(),
+)
+
+
+@PATCH.wraps(MODULE, "IterableDataset._prepare_ex_iterable_for_iteration")
+def give_the_pass_its_own_steps(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
+    pipeline = upstream(self, *args, **kwargs)
+    return pipeline if is_in_a_worker() else clone(pipeline)  # A worker goes on to make its own.
+
+
+@PATCH.reproducer
+def derive_a_stream_in_mid_pass() -> Seen:
+    import datasets
+
+    def build() -> Any:
+        return datasets.IterableDataset.from_generator(lambda: ({"i": row} for row in range(ROWS)))
+
+    stream, resumed = build(), build()
+    rows = iter(stream)
+    before = numbers(itertools.islice(rows, 3))
+    stream.take(2)
+    before += numbers(itertools.islice(rows, 12))
+    resumed.load_state_dict(stream.state_dict())
+    return compare(before, numbers(resumed), numbers(build()))
