@@ -20,7 +20,10 @@ started = ray.init(
     address="local", include_dashboard=False, num_cpus=2, object_store_memory=100_000_000,
     _node_ip_address="127.0.0.1", _temp_dir=sys.argv[1],
 )
-subprocess.run([sys.executable, "driver.py", started.address_info["gcs_address"]], check=True)
+address = started.address_info["gcs_address"]
+subprocess.run([sys.executable, "driver.py", address], check=True)
+with open("nodes.txt", "w") as nodes:
+    subprocess.run(["env", f"RAY_ADDRESS={address}", sys.executable, "recipe.py"], stdout=nodes)
 """
 DRIVER = """
 import json, os, sys, ray, shimkit
@@ -61,6 +64,8 @@ def seen(tmp_path_factory):
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     (home / "cluster.py").write_text(CLUSTER)
     (home / "driver.py").write_text(DRIVER)
+    recipes = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+    (home / "recipe.py").write_text(recipes.rpartition("```python")[2].partition("```")[0])
     # For one actor, importing shimkit fails as it does on a node that lacks it.
     (home / "bare").mkdir()
     (home / "bare/shimkit.py").write_text("raise ModuleNotFoundError('shimkit')")
@@ -74,7 +79,12 @@ def seen(tmp_path_factory):
     with tempfile.TemporaryDirectory(prefix="ray") as short_path:
         command = ["sh", "-c", 'ip link set lo up && "$@"', "-", sys.executable, "cluster.py"]
         run(*isolated, *command, short_path, env=variables, cwd=home)
-    return json.loads(Path(home, "seen.json").read_text())
+    nodes = {"nodes": (home / "nodes.txt").read_text()}
+    return json.loads((home / "seen.json").read_text()) | nodes
+
+
+def test_the_recipe_confirms_each_node(seen):
+    assert seen["nodes"].split()[1:] == ["True"]
 
 
 def test_verls_aggregation_is_cured_in_a_nested_actor(seen):

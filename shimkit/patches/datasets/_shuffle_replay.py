@@ -21,6 +21,8 @@ from shimkit.patches.datasets._pipeline import State, at_start, one_after_anothe
 # How many buffers back the two saved anchors lie. A row outlives n buffers of input with a chance
 # of exp(-n), so the first nearly always does, and the second is there for when it does not.
 NEAR, FAR = 17, 40
+# A shuffle that merges tables lets its rows go sooner, and reads several buffers ahead.
+NEAR_IF_MERGING = 13
 
 _BLANK = object()
 _IS_BLANK = "__shimkit_blank__"
@@ -94,7 +96,9 @@ class ShuffleCursor(Cursor):
             self._run.close()
             anchors.pop()
             if anchors:
-                _logger.warning("a row outlived %d shuffle buffers: replaying further back", NEAR)
+                _logger.warning(
+                    "a row stayed unusually long in the shuffle: replaying further back"
+                )
         return False
 
 
@@ -123,6 +127,7 @@ class _Run:
 
         self._source = shuffle.ex_iterable.iter_arrow() if arrow else iter(shuffle.ex_iterable)
         merges = arrow and _merges_tables(shuffle, upstream)
+        self._near = NEAR_IF_MERGING if merges else NEAR
         feed = self._feed_tables() if merges else one_after_another(self._feed_items())
         outputs = upstream(stand_in(shuffle, ex_iterable=_Feed(feed), generator=self._rng))
         self.outputs = self.yielded.over(self._count_tables(outputs) if merges else outputs)
@@ -192,7 +197,8 @@ class _Run:
         )
         while self._anchors[1]["read"] <= self._read - FAR * size:
             del self._anchors[0]
-        older = [each for each in self._anchors[1:] if each["read"] <= self._read - NEAR * size]
+        horizon = self._read - self._near * size
+        older = [each for each in self._anchors[1:] if each["read"] <= horizon]
         self.saved_anchors = [self._anchors[0], *older[-1:]]
 
 

@@ -30,7 +30,7 @@ PATCH = Patch(
     "datasets-exact-shuffle",
     symptom="Each resume of a shuffled stream loses the rows in the buffer, and changes the order.",
     cause="The state holds the position of the shuffle's input, and nothing of the buffer.",
-    cure="Rebuilds the buffer by replaying the last 17 to 20 buffers of input.",
+    cure="Rebuilds the buffer by replaying at most 20 buffers of input.",
     window=since_oldest(),
     upstream=f"{TRACKER}/pull/8408",
     opt_in=True,

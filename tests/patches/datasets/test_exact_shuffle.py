@@ -31,7 +31,7 @@ class Counted:
 
     def __init__(self, source, arrow=False, rows=ROWS, **options):
         self.read = 0
-        stream = streams.source(source, rows, 4).with_format("arrow" if arrow else None)
+        stream = streams.source(source, rows, 10).with_format("arrow" if arrow else None)
         options = {"seed": 0, "buffer_size": BUFFER} | options
         self.stream = stream.map(self._count).with_format(None).shuffle(**options)
 
@@ -46,10 +46,10 @@ def saved(counted, cut):
 
 
 @pytest.mark.parametrize(("source", "arrow"), [("generator", False), ("table", True)])
-def test_a_resume_rereads_at_most_twenty_buffers_and_saves_no_rows(source, arrow):
+def test_a_resume_rereads_at_most_twenty_buffers_from_two_anchors(source, arrow):
     with switched(off=["all"]):
         whole = numbers(Counted(source, arrow).stream)
-    position, state, sizes = 0, None, []
+    position, state = 0, None
     # Across upstream's batches of 1,000 random numbers, and into the final draining of the buffer.
     for cut in (519, 501, 1, 1372):
         counted = Counted(source, arrow)
@@ -60,10 +60,10 @@ def test_a_resume_rereads_at_most_twenty_buffers_and_saves_no_rows(source, arrow
         assert counted.read <= 20 * BUFFER
         assert numbers(rows, cut - 1) == whole[position + 1 : position + cut]
         position, state = position + cut, counted.stream.state_dict()
-        sizes.append(len(json.dumps(state)))
+        marks = [entry["mark"] for entry in json.loads(state["shimkit"]["marks"])]
+        assert max(len(mark.get("anchors", ())) for mark in marks) == 2
     counted.stream.load_state_dict(state)
     assert numbers(counted.stream) == whole[position:]
-    assert sizes[-1] < 1.1 * sizes[1]
 
 
 def test_the_state_does_not_grow_with_the_buffer():
@@ -73,7 +73,8 @@ def test_the_state_does_not_grow_with_the_buffer():
 
 @pytest.mark.parametrize("arrow", [False, True])
 def test_a_row_older_than_the_near_anchor_is_found_from_the_far_one(monkeypatch, caplog, arrow):
-    monkeypatch.setattr(_shuffle_replay, "NEAR", 1)
+    monkeypatch.setattr(_shuffle_replay, "NEAR", 0)
+    monkeypatch.setattr(_shuffle_replay, "NEAR_IF_MERGING", 0)
     whole = numbers(Counted("table", arrow, rows=400).stream)
     resumed = Counted("table", arrow, rows=400)
     resumed.stream.load_state_dict(saved(Counted("table", arrow, rows=400), 300))
