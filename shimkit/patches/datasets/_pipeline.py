@@ -56,7 +56,9 @@ def relink(node: Any, linked: State) -> None:
 def stand_in(node: Any, **attributes: Any) -> Any:
     """Return a copy of `node` to run upstream's code on, with other inputs and the same state."""
     double = object.__new__(type(node))
-    vars(double).update(vars(node) | attributes)
+    # One by one: an object whose `__dict__` was touched is slower to read from, on every row.
+    for name, value in (vars(node) | attributes).items():
+        object.__setattr__(double, name, value)
     return double
 
 
