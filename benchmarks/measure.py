@@ -1,5 +1,6 @@
 """Interleaved runs and their ratio, so that a busy machine slows both sides alike."""
 
+import gc
 import os
 import statistics
 import subprocess
@@ -21,6 +22,9 @@ def ratio(ours: Cost, theirs: Cost, rounds: int) -> float:
 
 
 def cpu_time(work: Callable[[], object]) -> float:
+    # Or a full collection, which takes as long as the work, can keep falling on the same side.
+    gc.collect(1)
+    gc.freeze()
     start = time.process_time()
     work()
     return time.process_time() - start

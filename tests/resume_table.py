@@ -14,17 +14,22 @@ def main():
     from support.patches import switched
     from support.streams import RELEASE
 
-    def is_exact(pipeline, whole):
+    def is_exact(pipeline, whole, chains):
         try:
-            return all(pipeline.resumed(cuts, len(whole)) == whole for cuts in CHAINS)
+            return all(pipeline.resumed(cuts, len(whole)) == whole for cuts in chains)
         except Exception:  # noqa: BLE001 - a crash on resume is one of the faults counted
             return False
 
     runnable = [(each, whole) for each in GRID if (whole := each.reference()) is not None]
     counts = []
-    for patches in (switched(off=["all"]), only(DEFAULTS), only(EVERYTHING)):
+    for patches, chains in (
+        (switched(off=["all"]), CHAINS[:1]),
+        (switched(off=["all"]), CHAINS),
+        (only(DEFAULTS), CHAINS),
+        (only(EVERYTHING), CHAINS),
+    ):
         with patches:
-            counts.append(sum(is_exact(*case) for case in runnable))
+            counts.append(sum(is_exact(*case, chains) for case in runnable))
     print("|", " | ".join(map(str, [RELEASE, len(runnable), *counts])), "|")
 
 
