@@ -47,17 +47,20 @@ def saved(counted, cut):
 
 @pytest.mark.parametrize(("source", "arrow"), [("generator", False), ("table", True)])
 def test_a_resume_rereads_at_most_twenty_buffers_from_two_anchors(source, arrow):
+    # From 5.0 on, threads may have fetched four rows ahead in each of ten shards, at any buffer
+    # size. They have to fit in the bound whatever their timing.
+    size = 40
     with switched(off=["all"]):
-        whole = numbers(Counted(source, arrow).stream)
+        whole = numbers(Counted(source, arrow, buffer_size=size).stream)
     position, state = 0, None
     # Across upstream's batches of 1,000 random numbers, and into the final draining of the buffer.
-    for cut in (519, 501, 1, 1372):
-        counted = Counted(source, arrow)
+    for cut in (799, 221, 1, 1372):
+        counted = Counted(source, arrow, buffer_size=size)
         if state:
             counted.stream.load_state_dict(state)
         rows = iter(counted.stream)
         assert numbers(rows, 1) == whole[position : position + 1]
-        assert counted.read <= 20 * BUFFER
+        assert counted.read <= 20 * size
         assert numbers(rows, cut - 1) == whole[position + 1 : position + cut]
         position, state = position + cut, counted.stream.state_dict()
         marks = [entry["mark"] for entry in json.loads(state["shimkit"]["marks"])]
