@@ -16,6 +16,7 @@ from shimkit.patches.datasets._pipeline import MODULE, State, nodes
 KEY = "shimkit"
 FORMAT = 1
 
+_PLANNER = "torch.distributed.checkpoint.default_planner"
 _Found = list[dict[str, Any]]
 _markers: dict[Patch, Callable[[Any], bool]] = {}
 
@@ -29,6 +30,7 @@ def keep_marks(patch: Patch, is_marked: Callable[[Any], bool]) -> None:
     patch.wraps(MODULE, "IterableDataset.state_dict")(_save)
     patch.wraps(MODULE, "IterableDataset.load_state_dict")(_load)
     patch.wraps(MODULE, "_BaseExamplesIterable.load_state_dict")(_load_node)
+    patch.wraps(_PLANNER, "DefaultLoadPlanner.set_up_planner")(_let_our_key_be_absent)
 
 
 def _save(upstream: Upstream, self: Any) -> State:
@@ -73,6 +75,20 @@ def _load_node(upstream: Upstream, self: Any, state_dict: State) -> Any:
     _drop_marks(self._state_dict)
     _put_back(self._state_dict, found)
     return self._state_dict
+
+
+def _let_our_key_be_absent(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch.distributed.checkpoint wants every key of a fresh state, which an older one lacks."""
+    result = upstream(self, *args, **kwargs)
+    for name, path in getattr(self, "mappings", {}).items():
+        is_ours = path[-2:] in ((KEY, "format"), (KEY, "marks"))
+        if is_ours and self.metadata and name not in self.metadata.state_dict_metadata:
+            from torch.distributed.checkpoint._traverse import set_element
+
+            self.state_dict.pop(name, None)
+            # The stream may be in mid-pass, and its marks do not go with the position loaded.
+            set_element(self.original_state_dict, (*path[:-1], "marks"), "[]")
+    return result
 
 
 def _is_kept(key: str) -> bool:

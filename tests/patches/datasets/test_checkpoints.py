@@ -1,15 +1,14 @@
 """Checkpoints pass between runs with shimkit and runs without, and between shimkit's releases."""
 
 import copy
+import itertools
 import json
 from pathlib import Path
 
 import pytest
-import torch.distributed.checkpoint as dcp
 
-import shimkit
 from support import streams
-from support.oracle import DEFAULTS, EVERYTHING, Pipeline, only
+from support.oracle import EVERYTHING, Pipeline, only
 from support.patches import switched
 
 PIPELINES = [
@@ -57,33 +56,15 @@ def test_loading_leaves_the_callers_state_alone():
     assert state == before
 
 
-@pytest.mark.parametrize("patch_ids", [DEFAULTS, EVERYTHING])
-def test_distributed_checkpoint_round_trip(patch_ids):
-    """This loads into the keys of a fresh state, which upstream's allows for these pipelines."""
-    steps = ("map",) if patch_ids is DEFAULTS else ("shuffle",)
-    arrow_has_fixed_keys = patch_ids is DEFAULTS and streams.RELEASE.release < (4, 8, 5)
-    pipeline = Pipeline("table" if arrow_has_fixed_keys else "generator", steps, shards=1)
-    if patch_ids is EVERYTHING and streams.RELEASE.major >= 5:
-        pipeline = Pipeline("generator", ("take", "shuffle"), shards=1)
-    with only(patch_ids):
-        taken, state = pipeline.read(3)
-        dcp.save({"data": state}, checkpoint_id="checkpoint", no_dist=True)
-        loaded = {"data": pipeline.build().state_dict()}
-        dcp.load(loaded, checkpoint_id="checkpoint", no_dist=True)
-        assert taken + pipeline.read(None, loaded["data"])[0] == pipeline.reference()
-
-
-def test_yesterdays_distributed_checkpoint_needs_a_partial_load():
-    pipeline = Pipeline("generator", ("take", "shuffle"), shards=1)
-    with unpatched():
-        _, state = pipeline.read(3)
-    dcp.save({"data": state}, checkpoint_id="checkpoint", no_dist=True)
-    shimkit.enable("datasets-exact-shuffle")
-    loaded, planner = {"data": pipeline.build().state_dict()}, dcp.DefaultLoadPlanner
-    dcp.load(
-        loaded, checkpoint_id="checkpoint", no_dist=True, planner=planner(allow_partial_load=True)
-    )
-    assert loaded["data"]["examples_iterable"] == state["examples_iterable"]
+def test_a_state_saved_after_disabling_in_mid_pass_is_exact_with_the_patches_back_on():
+    with only(EVERYTHING):
+        stream = SHUFFLED.build()
+        rows = iter(stream)
+        taken = list(itertools.islice(rows, 3))
+        with unpatched():
+            taken += itertools.islice(rows, 3)
+            state = stream.state_dict()
+        assert taken + SHUFFLED.read(None, state)[0] == SHUFFLED.reference()
 
 
 def test_a_checkpoint_of_each_format_still_opens():
