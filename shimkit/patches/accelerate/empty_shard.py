@@ -6,13 +6,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._empty_shard import (
-    NOTHING,
-    LoaderWatch,
-    Watch,
-    rank_and_world_size,
-    supervisor,
-)
+from shimkit.patches._empty_shard import NOTHING, Watch, rank_and_world_size, supervisor
+from shimkit.patches._loader_watch import LoaderWatch
 
 PATCH = Patch(
     "accelerate-empty-shard",

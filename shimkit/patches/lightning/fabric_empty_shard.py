@@ -5,7 +5,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._empty_shard import LoaderWatch, rank_and_world_size
+from shimkit.patches._empty_shard import rank_and_world_size
+from shimkit.patches._loader_watch import LoaderWatch
 
 PATCH = Patch(
     "lightning-fabric-empty-shard",
