@@ -151,6 +151,10 @@ def _grid():
     usual = [(), ("map",), ("filter",), ("arrow",), ("concatenate",), ("shuffle",)]
     for consumer, steps in itertools.product(list(CONSUMERS)[1:], usual):
         yield Pipeline("table", steps, consumer)
+    for step in ("map", "filter", "select", "take", "interleave", "shuffle"):
+        yield Pipeline("mixed", (step,), "loader-2")
+    for steps in itertools.product(("map", "filter"), ("node-split-2", "shuffle")):
+        yield Pipeline("mixed", steps)
     for consumer, steps in itertools.product(("direct", "loader-2"), [("map",), ("shuffle",)]):
         yield Pipeline("parquet", steps, consumer, epoch=1)
 

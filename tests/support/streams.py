@@ -59,7 +59,23 @@ def json_lines(rows, shards):
     return _streamed("json", rows, shards, write, chunksize=100)
 
 
-SOURCES = {"generator": generator, "table": table, "parquet": parquet, "json": json_lines}
+def mixed(rows, shards):
+    """One generator shard and then tables, so that some shares are all Arrow and others are not."""
+    everything = _shards(rows, 1)[0]
+    head = datasets.IterableDataset.from_generator(
+        _generate, gen_kwargs={"shards": [tuple(everything[:5])]}
+    )
+    tail = datasets.Dataset.from_list(everything[5:]).to_iterable_dataset(max(shards - 1, 1))
+    return datasets.concatenate_datasets([head, tail])
+
+
+SOURCES = {
+    "generator": generator,
+    "table": table,
+    "parquet": parquet,
+    "json": json_lines,
+    "mixed": mixed,
+}
 
 
 @functools.cache

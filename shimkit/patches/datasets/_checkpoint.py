@@ -21,12 +21,12 @@ _Found = list[dict[str, Any]]
 _markers: dict[Patch, Callable[[Any], bool]] = {}
 
 
-def keep_marks(patch: Patch, is_marked: Callable[[Any], bool]) -> None:
+def keep_marks(patch: Patch, may_mark: Callable[[Any], bool]) -> None:
     """Have checkpoints keep the marks that `patch` sets in pipelines with such a node.
 
     Several patches declare the same wrappers; whichever is outermost does the work.
     """
-    _markers[patch] = is_marked
+    _markers[patch] = may_mark
     patch.wraps(MODULE, "IterableDataset.state_dict")(_save)
     patch.wraps(MODULE, "IterableDataset.load_state_dict")(_load)
     patch.wraps(MODULE, "_BaseExamplesIterable.load_state_dict")(_load_node)
@@ -37,11 +37,11 @@ def _save(upstream: Upstream, self: Any) -> State:
     state: State = upstream(self)
     if KEY in state:
         return state
-    tests = [is_marked for patch, is_marked in _markers.items() if is_applied(patch)]
-    if not any(is_marked(node) for node in nodes(self._ex_iterable) for is_marked in tests):
-        return state
     found: _Found = []
     plain: State = _without_marks(state, [], found)
+    tests = [may_mark for patch, may_mark in _markers.items() if is_applied(patch)]
+    if not (found or any(test(node) for node in nodes(self._ex_iterable) for test in tests)):
+        return plain
     # One string, present from the start: torch.distributed.checkpoint loads only the keys that a
     # fresh state has.
     marks = json.dumps(found, default=lambda array: array.tolist())

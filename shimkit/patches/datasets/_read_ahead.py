@@ -1,45 +1,67 @@
-"""The cure that `map` and `filter` share: remember how far into its table the formatter is."""
+"""The cure for a formatter that reads a table ahead: remember how far into the table it is."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from shimkit._patch import Patch, Upstream
 from shimkit.patches.datasets._checkpoint import keep_marks
 from shimkit.patches.datasets._cursor import Cursor, Mark, Tally
-from shimkit.patches.datasets._pipeline import MODULE, State, is_a, one_after_another, stand_in
+from shimkit.patches.datasets._pipeline import (
+    MODULE,
+    State,
+    is_a,
+    nodes,
+    one_after_another,
+    stand_in,
+)
 
 # Small tables share a snapshot of the input, which costs as much as many rows do.
 _ROWS_PER_SNAPSHOT = 256
 
+_Test = Callable[[Any], bool]
+
+
+def may_read_ahead(node: Any) -> bool:
+    """Say whether `node` is a formatter that is given whole tables, here or in some share."""
+    return (
+        is_a(node, "FormattedExamplesIterable")
+        # Upstream's own cure: tables of just the size that the next step takes.
+        and not is_a(node.ex_iterable, "RebatchedArrowExamplesIterable")
+        # Any source will do: sharding can leave a rank or worker with only that one.
+        and any(each.iter_arrow for each in nodes(node.ex_iterable))
+    )
+
+
+def claimant(formatter: Any) -> str:
+    return getattr(formatter, "_shimkit_patch", "")
+
+
+def count_rows(patch: Patch, *, is_ours: _Test, may_mark: _Test) -> None:
+    """Declare the wrappers that mark the position of each formatter that `is_ours`."""
+
+    @patch.wraps(MODULE, "FormattedExamplesIterable.__iter__")
+    def counted(upstream: Upstream, self: Any) -> Any:
+        if self._state_dict and self.ex_iterable.iter_arrow and is_ours(self):
+            return one_after_another(_rows(patch.id, upstream, self))
+        return upstream(self)
+
+    keep_marks(patch, may_mark)
+
 
 def follow_read_ahead(patch: Patch, step_class: str) -> None:
-    """Declare the wrappers for the steps of class `step_class`."""
+    """Count the rows of the formatters under the steps of class `step_class`."""
 
-    def reads_ahead(step: Any) -> bool:
-        if type(step).__name__ != step_class:
-            return False
-        formatter = step.ex_iterable
-        return (
-            is_a(formatter, "FormattedExamplesIterable")
-            and bool(formatter.ex_iterable.iter_arrow)
-            # Upstream's own cure: tables of just the size that the step takes.
-            and not is_a(formatter.ex_iterable, "RebatchedArrowExamplesIterable")
-        )
+    def is_at_risk(step: Any) -> bool:
+        return type(step).__name__ == step_class and may_read_ahead(step.ex_iterable)
 
     @patch.wraps(MODULE, "MappedExamplesIterable._iter")
     def claim_formatter(upstream: Upstream, self: Any) -> Any:
-        if reads_ahead(self):
+        if is_at_risk(self):
             self.ex_iterable._shimkit_patch = patch.id
         return upstream(self)
 
-    @patch.wraps(MODULE, "FormattedExamplesIterable.__iter__")
-    def count_rows(upstream: Upstream, self: Any) -> Any:
-        if getattr(self, "_shimkit_patch", None) != patch.id or not self._state_dict:
-            return upstream(self)
-        return one_after_another(_rows(patch.id, upstream, self))
-
-    keep_marks(patch, reads_ahead)
+    count_rows(patch, is_ours=lambda node: claimant(node) == patch.id, may_mark=is_at_risk)
 
 
 def _rows(patch_id: str, upstream: Upstream, formatter: Any) -> Iterator[Iterable[Any]]:

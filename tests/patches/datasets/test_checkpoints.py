@@ -43,6 +43,15 @@ def test_a_checkpoint_is_upstreams_own_plus_one_key(pipeline):
         assert pipeline.read(None, ours)[0] == pipeline.read(None, theirs)[0]
 
 
+@pytest.mark.parametrize("step", ["map", "filter", "batch"])
+def test_a_mixed_source_whose_share_is_all_arrow_saves_plain_data(step):
+    """Only the running pipeline reads tables: the whole one has a generator in it."""
+    pipeline = Pipeline("generator", ("concatenate", "interleave", step, "node-split-2"), shards=1)
+    taken, state = pipeline.read(1)
+    assert state.keys() == pipeline.build().state_dict().keys()
+    assert taken + pipeline.read(None, state)[0] == pipeline.reference()
+
+
 def test_a_plain_pipeline_gains_no_key():
     with only(EVERYTHING):
         assert "shimkit" not in Pipeline().read(3)[1]

@@ -11,6 +11,7 @@ AFFECTED = {  # From, and up to but not including.
     "datasets-column-batch-resume": ((5, 0, 0), (99,)),
     "datasets-filter-resume": ((0,), (5, 0, 1)),
     "datasets-map-resume": ((0,), (4, 8, 5)),
+    "datasets-mixed-source-resume": ((4, 8, 3), (99,)),
     "datasets-node-split": ((4, 8, 0), (4, 8, 3)),
     "datasets-rebatch-resume": ((0,), (5, 1, 0)),
     "datasets-state-relink": ((5, 0, 0), (5, 0, 1)),
