@@ -6,6 +6,7 @@ of the uninterrupted, unpatched stream, in order.
 
 import io
 import itertools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +33,8 @@ def plain(item):
         return {key: plain(item[key]) for key in item}
     if hasattr(item, "tolist"):
         item = item.tolist()
+    if isinstance(item, float) and math.isnan(item):  # A missing value must equal itself.
+        return None
     return [plain(each) for each in item] if isinstance(item, list) else item
 
 

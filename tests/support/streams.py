@@ -141,6 +141,10 @@ STEPS = {
     "take": lambda s: s.take(17),
     "batch": lambda s: s.batch(3),
     "repeat": lambda s: s.repeat(2),
+    "shard": lambda s: s.shard(2, 1),
+    "concatenate-columns": lambda s: datasets.concatenate_datasets(
+        [s, source("table", 19, 2).rename_columns({"i": "j", "g": "h"})], axis=1
+    ),
     "concatenate": lambda s: datasets.concatenate_datasets([s, source("table", 9, 2)]),
     "interleave": lambda s: _mix(s, source("table", 19, 2)),
     "interleave-all": lambda s: _mix(
