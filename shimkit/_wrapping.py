@@ -67,9 +67,11 @@ class Site:
 
     def _compose(self) -> None:
         # Sorted, so that the nesting never depends on the order in which patches were enabled.
+        # A fix that several patches share runs once.
+        fixes = dict.fromkeys(self._fixes[key] for key in sorted(self._fixes))
         call = self._upstream
-        for key in sorted(self._fixes, reverse=True):
-            call = functools.partial(self._fixes[key], call)
+        for fix in reversed(fixes):
+            call = functools.partial(fix, call)
         self._call = call
 
     def _replace(self, old: Any, new: Any) -> None:

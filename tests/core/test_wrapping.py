@@ -1,4 +1,8 @@
+import types
+
 import pytest
+
+from shimkit._wrapping import Site
 
 START = "import shimkit\nfrom toy import core\n"
 
@@ -23,6 +27,23 @@ for call, name in ["enable", "extra"], ["disable", "fix"], ["enable", "fix"], ["
 """
     expected = ["wrong+fix+extra", "wrong+extra", "wrong+fix+extra", "wrong+fix"]
     assert toy.output(START + code) == expected
+
+
+def test_a_fix_that_two_patches_share_runs_once_until_both_are_off():
+    module = types.ModuleType("toy")
+    module.answer = lambda: "wrong"
+    site = Site(module, "answer")
+
+    def shared(upstream):
+        return upstream() + "+shared"
+
+    site.add("toy-a", shared)
+    site.add("toy-b", shared)
+    assert module.answer() == "wrong+shared"
+    site.remove("toy-a")
+    assert module.answer() == "wrong+shared"
+    site.remove("toy-b")
+    assert module.answer() == "wrong"
 
 
 def test_disabling_works_under_someone_elses_wrapper(toy):

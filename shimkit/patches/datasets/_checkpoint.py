@@ -24,7 +24,7 @@ _markers: dict[Patch, Callable[[Any], bool]] = {}
 def keep_marks(patch: Patch, may_mark: Callable[[Any], bool]) -> None:
     """Have checkpoints keep the marks that `patch` sets in pipelines with such a node.
 
-    Several patches declare the same wrappers; whichever is outermost does the work.
+    Several patches declare the same wrappers, which run once for all of them.
     """
     _markers[patch] = may_mark
     patch.wraps(MODULE, "IterableDataset.state_dict")(_save)
