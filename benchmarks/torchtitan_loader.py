@@ -5,6 +5,7 @@ import os
 import tempfile
 
 from measure import cpu_time, ratio, report, switching
+from shimkit.patches._reproducing import offline_environment
 from shimkit.patches.torchtitan import _rig
 
 
@@ -23,9 +24,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    os.environ.update(HF_HUB_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["HF_HOME"] = scratch
+        os.environ.update(offline_environment(scratch))
         os.chdir(scratch)
         main()
         os.chdir("/")
