@@ -62,7 +62,7 @@ def switching(pattern: str, cost: Cost) -> tuple[Cost, Cost]:
 
 
 def defaults() -> str:
-    from shimkit._patch import all_patches
+    from shimkit._core.patch import all_patches
 
     return ",".join(patch.id for patch in all_patches() if not patch.opt_in)
 

@@ -5,16 +5,16 @@ import os
 import tempfile
 
 from measure import cpu_time, ratio, report, switching
-from shimkit.patches._reproducing import offline_environment
-from shimkit.patches.torchtitan import _rig
+from shimkit._rigs import torchtitan_loader
+from shimkit._rigs.reproducing import offline_environment
 
 
 def main() -> None:
-    _rig.import_loader()
-    paths = _rig.write_files([["a row of text to train on " * 10] * 4000] * 2)
+    torchtitan_loader.import_loader()
+    paths = torchtitan_loader.write_files([["a row of text to train on " * 10] * 4000] * 2)
 
     def cost() -> float:
-        batches = iter(_rig.build_loader(paths, rank=0, length=2048))
+        batches = iter(torchtitan_loader.build_loader(paths, rank=0, length=2048))
         next(batches)
         spent = cpu_time(lambda: list(itertools.islice(batches, 200)))
         getattr(batches, "close", lambda: None)()  # Stop the prefetch thread.

@@ -10,21 +10,23 @@ import torch
 from verl.trainer.distillation import losses
 
 from measure import cpu_time, defaults, ratio, report, switching
-from shimkit.patches.verl import _samples
+from shimkit._rigs import verl_samples
 
 WIDTH = 256
 
 
 def main() -> None:
     layers = [torch.nn.TransformerEncoderLayer(WIDTH, 4, batch_first=True) for _ in range(4)]
-    embedding = torch.nn.Embedding(_samples.VOCABULARY, WIDTH)
-    model = torch.nn.Sequential(embedding, *layers, torch.nn.Linear(WIDTH, _samples.VOCABULARY))
-    data, config = _samples.batch(range(8)), _samples.actor_config()
-    tokens, distillation = torch.arange(_samples.VOCABULARY), _samples.distillation_config()
+    embedding = torch.nn.Embedding(verl_samples.VOCABULARY, WIDTH)
+    model = torch.nn.Sequential(embedding, *layers, torch.nn.Linear(WIDTH, verl_samples.VOCABULARY))
+    data, config = verl_samples.batch(range(8)), verl_samples.actor_config()
+    tokens, distillation = torch.arange(verl_samples.VOCABULARY), verl_samples.distillation_config()
 
     def micro_batches(name: str, with_model: bool, **options: Any) -> None:
         for _ in range(5):
-            output = _samples.forward(model(tokens) if with_model else _samples.weights(), data)
+            output = verl_samples.forward(
+                model(tokens) if with_model else verl_samples.weights(), data
+            )
             loss, _ = getattr(losses, name)(config, model_output=output, data=data, **options)
             loss.backward()
 

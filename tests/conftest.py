@@ -6,8 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import shimkit
-from shimkit._engine import follow_settings
-from shimkit.patches._reproducing import offline_environment
+from shimkit._core.engine import follow_settings
+from shimkit._rigs.reproducing import offline_environment
 from support.toy import Toy
 
 # The libraries read these as they are imported, which is before any fixture runs.
@@ -37,7 +37,7 @@ def _default_settings_in_a_scratch_folder(tmp_path, monkeypatch):
     for name in ("SHIMKIT_DISABLE", "SHIMKIT_ENABLE", "SHIMKIT_STRICT"):
         os.environ.pop(name, None)
     follow_settings()
-    shimkit._settings._warned.clear()
+    shimkit._core.settings._warned.clear()
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import warnings
 
-from shimkit.patches._reproducing import offline_environment
+from shimkit._rigs.reproducing import offline_environment
 
 
 def main():

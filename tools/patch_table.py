@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from shimkit._patch import all_patches
+from shimkit._core.patch import all_patches
 
 README = Path(__file__).parents[1] / "README.md"
 START, END = "<!-- patch table: start -->\n", "<!-- patch table: end -->"

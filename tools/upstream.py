@@ -2,9 +2,9 @@
 
 import sys
 
-from shimkit._patch import Patch, all_patches
-from shimkit._status import record_of
-from shimkit._window import is_newer
+from shimkit._core.patch import Patch, all_patches
+from shimkit._core.status import record_of
+from shimkit._core.window import is_newer
 from shimkit.cli.check import check
 
 

@@ -4,8 +4,8 @@ import json
 import sys
 from pathlib import Path
 
-from shimkit._patch import all_patches
-from shimkit._status import record_of
+from shimkit._core.patch import all_patches
+from shimkit._core.status import record_of
 
 
 def _observe(patch_id: str) -> tuple[str, str]:

@@ -5,7 +5,7 @@ import sys
 import textwrap
 from collections.abc import Iterable
 
-from shimkit._settings import select
+from shimkit._core.settings import select
 
 WIDTH = 79
 _COLOURS = {

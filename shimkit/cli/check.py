@@ -12,11 +12,11 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from shimkit import _settings
-from shimkit._patch import Patch, all_patches
-from shimkit._status import record_of
+from shimkit._core import settings
+from shimkit._core.patch import Patch, all_patches
+from shimkit._core.status import record_of
+from shimkit._rigs.reproducing import offline_environment
 from shimkit.cli._text import UsageError, fill, paint, selected_ids
-from shimkit.patches._reproducing import offline_environment
 
 
 class Run(NamedTuple):
@@ -114,9 +114,9 @@ def _environment(patch: Patch, scratch: str, *, on: bool) -> dict[str, str]:
     # The same copies must be found from the scratch folder, also those in a checkout.
     path = [os.path.abspath(entry) for entry in sys.path]
     return os.environ | {
-        _settings.DISABLE: "" if on else patch.id,
-        _settings.ENABLE: patch.id if on else "",
-        _settings.STRICT: "",
+        settings.DISABLE: "" if on else patch.id,
+        settings.ENABLE: patch.id if on else "",
+        settings.STRICT: "",
         "PYTHONPATH": os.pathsep.join(path),
         **offline_environment(scratch),
     }

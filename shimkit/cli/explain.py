@@ -1,7 +1,7 @@
 """`shimkit explain`."""
 
-from shimkit._patch import Patch, all_patches
-from shimkit._status import record_of
+from shimkit._core.patch import Patch, all_patches
+from shimkit._core.status import record_of
 from shimkit.cli._text import fill, selected_ids
 from shimkit.patches import RETIRED
 

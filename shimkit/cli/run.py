@@ -10,7 +10,7 @@ from pathlib import Path
 
 from shimkit.cli._text import UsageError
 
-_BOOT = str(Path(__file__).parents[1] / "_boot")
+_BOOT = str(Path(__file__).parents[1] / "_core" / "boot")
 
 
 def main(words: list[str]) -> int:

@@ -7,10 +7,10 @@ from dataclasses import asdict
 
 from packaging.version import Version
 
-from shimkit._libraries import LIBRARIES
-from shimkit._patch import all_patches
-from shimkit._status import Record, records
-from shimkit._window import is_newer
+from shimkit._core.libraries import LIBRARIES
+from shimkit._core.patch import all_patches
+from shimkit._core.status import Record, records
+from shimkit._core.window import is_newer
 from shimkit.cli._text import fill, paint
 from shimkit.cli.run import start_up_hook_works
 

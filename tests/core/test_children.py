@@ -50,5 +50,5 @@ def test_installing_alone_loads_nothing(toy):
 
 
 def test_a_broken_install_does_not_disturb_an_unrelated_python(toy):
-    toy.write("shimkit/_hook.py", "not Python at all")
+    toy.write("shimkit/_core/hook.py", "not Python at all")
     assert toy.output("print('fine')", SHIMKIT_ACTIVE="1") == ["fine"]

@@ -27,7 +27,13 @@ def test_arming_loads_almost_nothing(toy):
     loaded = toy.output(
         "import sys; old = set(sys.modules); import shimkit; print(*sys.modules.keys() - old)"
     )
-    assert set(loaded) == {"shimkit", "shimkit._errors", "shimkit._hook", "shimkit._libraries"}
+    assert set(loaded) == {
+        "shimkit",
+        "shimkit._core",
+        "shimkit._core.errors",
+        "shimkit._core.hook",
+        "shimkit._core.libraries",
+    }
 
 
 def test_status_imports_no_library(toy):
@@ -130,11 +136,11 @@ def test_a_lazy_module_is_not_woken(toy):
 
 
 def test_another_thread_imports_the_library_while_shimkit_is_arming(toy):
-    toy.append("shimkit/_settings.py", "import time; time.sleep(0.1)")
+    toy.append("shimkit/_core/settings.py", "import time; time.sleep(0.1)")
     code = f"""
         import sys, threading, time
         def other():
-            while "shimkit._settings" not in sys.modules:
+            while "shimkit._core.settings" not in sys.modules:
                 time.sleep(0.001)
             import toy.core
         thread = threading.Thread(target=other)

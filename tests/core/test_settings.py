@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shimkit
-from shimkit._ids import known_ids
-from shimkit._settings import select
+from shimkit._core.ids import known_ids
+from shimkit._core.settings import select
 
 STATES = "import shimkit; print(*(record.state for record in shimkit.status()))"
 
@@ -80,7 +80,7 @@ def test_a_call_outranks_the_variables(toy):
 def test_a_bad_call_raises_and_changes_nothing(arguments, error, message, monkeypatch):
     with pytest.raises(error, match=message):
         shimkit.disable(*arguments)
-    assert "SHIMKIT_DISABLE" not in shimkit._settings.os.environ
+    assert "SHIMKIT_DISABLE" not in shimkit._core.settings.os.environ
 
 
 def test_a_deleted_patchs_id_stays_accepted(toy):

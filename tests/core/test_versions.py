@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from shimkit._window import Window
+from shimkit._core.window import Window
 
 STATES = """
     import shimkit

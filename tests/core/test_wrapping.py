@@ -2,7 +2,7 @@ import types
 
 import pytest
 
-from shimkit._wrapping import Site
+from shimkit._core.wrapping import Site
 
 START = "import shimkit\nfrom toy import core\n"
 

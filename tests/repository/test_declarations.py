@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import shimkit
-from shimkit._ids import known_ids, patch_modules
-from shimkit._libraries import LIBRARIES
+from shimkit._core.ids import known_ids, patch_modules
+from shimkit._core.libraries import LIBRARIES
 from support.patches import PATCHES
 
 ROOT = Path(__file__).parents[2]

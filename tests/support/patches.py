@@ -9,8 +9,8 @@ import sys
 from unittest import mock
 
 import shimkit
-from shimkit._engine import follow_settings
-from shimkit._patch import all_patches
+from shimkit._core.engine import follow_settings
+from shimkit._core.patch import all_patches
 
 PATCHES = {patch.id: patch for patch in all_patches()}
 

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import shimkit
-from shimkit.patches._empty_shard import SPIN_PASSES
-from shimkit.patches._ranks import results_of, run_ranks
+from shimkit._rigs.ranks import results_of, run_ranks
+from shimkit._shards.empty_shard import SPIN_PASSES
 from support import shards
 from support.shards import assert_reported, completed, row, unguarded, with_warnings
 

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from datasets.distributed import split_dataset_by_node
 
 import shimkit
-from shimkit.patches._ranks import results_of, run_ranks
+from shimkit._rigs.ranks import results_of, run_ranks
 from support.patches import switched
 
 HANG = 3  # Seconds. The same runs take well under one when they are healthy.
@@ -157,7 +157,7 @@ def strictly(function):
 
 
 def short_patience(seconds):
-    return mock.patch("shimkit.patches._empty_shard.MID_PASS_WAIT", seconds)
+    return mock.patch("shimkit._shards.empty_shard.MID_PASS_WAIT", seconds)
 
 
 def assert_torchrun_fails(test_file, function, message):

@@ -12,7 +12,7 @@ from verl.utils.py_functional import append_to_dict
 from verl.workers.config import CriticConfig
 from verl.workers.utils import losses
 
-from shimkit.patches.verl import _samples
+from shimkit._rigs import verl_samples
 
 RELEASE = Version(verl.__version__)
 HAS_DISTILLATION = RELEASE.release >= (0, 8)
@@ -57,29 +57,33 @@ class Loss:
             )
             return functools.partial(losses.value_loss, config=config)
         if self.kind != "distil":
-            config = _samples.actor_config(self.mode, self.options, loss_agg_mode=self.aggregation)
+            config = verl_samples.actor_config(
+                self.mode, self.options, loss_agg_mode=self.aggregation
+            )
             return functools.partial(getattr(losses, f"{self.kind}_loss"), config=config)
         from verl.trainer import distillation
 
-        config = _samples.actor_config(loss_agg_mode=self.aggregation)
+        config = verl_samples.actor_config(loss_agg_mode=self.aggregation)
         # 0.8.0 normalises by the counts that the micro-batch before left behind.
         config.global_batch_info.update(counts or {})
         return functools.partial(
             distillation.distillation_ppo_loss,
             config=config,
-            distillation_config=_samples.distillation_config(self.mode, **self.options),
+            distillation_config=verl_samples.distillation_config(self.mode, **self.options),
         )
 
     def inputs(self, model, callback, samples, **options):
-        data = _samples.batch(samples, top_k=self.top_k, **options)
-        output = _samples.forward(model, data, callback if self.top_k else None)
+        data = verl_samples.batch(samples, top_k=self.top_k, **options)
+        output = verl_samples.forward(model, data, callback if self.top_k else None)
         return {"model_output": output, "data": data}
 
     def accumulate(self, micro_batches, nested=False):
         """Return the summed loss, the gradient and the reduced metrics of one mini-batch."""
-        real = [sample for batch in micro_batches for sample in batch if sample != _samples.PADDING]
+        real = [
+            sample for batch in micro_batches for sample in batch if sample != verl_samples.PADDING
+        ]
         counts = counts_of(real)
-        model, callback, total, metrics = _samples.weights(), self.callback(counts), 0.0, {}
+        model, callback, total, metrics = verl_samples.weights(), self.callback(counts), 0.0, {}
         for samples in micro_batches:
             loss, found = callback(**self.inputs(model, callback, samples, nested=nested, **counts))
             loss.backward()
@@ -89,7 +93,7 @@ class Loss:
 
 
 def counts_of(real, dp_size=1):
-    tokens = _samples.batch(real)["batch_num_tokens"] if real else 0
+    tokens = verl_samples.batch(real)["batch_num_tokens"] if real else 0
     return {"dp_size": dp_size, "batch_num_tokens": tokens, "global_batch_size": len(real)}
 
 

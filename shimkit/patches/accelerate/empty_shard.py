@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._empty_shard import NOTHING, Watch, rank_and_world_size, supervisor
-from shimkit.patches._loader_watch import LoaderWatch
+from shimkit._core.patch import Patch, Seen, Upstream, Window
+from shimkit._shards.empty_shard import NOTHING, Watch, rank_and_world_size, supervisor
+from shimkit._shards.loader_watch import LoaderWatch
 
 PATCH = Patch(
     "accelerate-empty-shard",
@@ -116,7 +116,7 @@ def _reproduce() -> Seen:
     from accelerate import Accelerator, DataLoaderConfiguration
     from torch.utils.data import DataLoader
 
-    from shimkit.patches._ranks import results_of, run_ranks
+    from shimkit._rigs.ranks import results_of, run_ranks
 
     def iterate(rank: int) -> Any:
         dispatching = DataLoaderConfiguration(dispatch_batches=True)

@@ -2,9 +2,8 @@ import inspect
 import itertools
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream
-from shimkit.patches.datasets._pipeline import MODULE, TRACKER, since_oldest
-from shimkit.patches.datasets._resuming import resume, source
+from shimkit._core.patch import Patch, Seen, Upstream
+from shimkit._streams.pipeline import MODULE, TRACKER, since_oldest
 
 PATCH = Patch(
     "datasets-async-map-resume",
@@ -29,6 +28,8 @@ def count_skipped_rows_once(upstream: Upstream, self: Any) -> Any:
 
 @PATCH.reproducer
 def resume_twice() -> Seen:
+    from shimkit._rigs.streams import resume, source
+
     async def unchanged(row: Any) -> Any:
         return row
 

@@ -1,11 +1,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches.datasets._checkpoint import keep_marks
-from shimkit.patches.datasets._cursor import Cursor, Mark
-from shimkit.patches.datasets._pipeline import MODULE
-from shimkit.patches.datasets._resuming import resume, source
+from shimkit._core.patch import Patch, Seen, Upstream, Window
+from shimkit._streams.checkpoint import keep_marks
+from shimkit._streams.cursor import Cursor, Mark
+from shimkit._streams.pipeline import MODULE
 
 PATCH = Patch(
     "datasets-column-batch-resume",
@@ -69,4 +68,6 @@ def _groups(upstream: Upstream, node: Any, max_chunksize: int | None) -> Iterato
 
 @PATCH.reproducer
 def resume_between_groups() -> Seen:
+    from shimkit._rigs.streams import resume, source
+
     return resume(lambda: source().batch(by_column="g", batch_size=4), cuts=[5])

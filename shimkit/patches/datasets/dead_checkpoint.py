@@ -1,10 +1,8 @@
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream
-from shimkit._settings import warn_once
-from shimkit.patches._reproducing import judge
-from shimkit.patches.datasets._pipeline import TRACKER, State, at_start, since_oldest
-from shimkit.patches.datasets._resuming import loader, numbers, shimkit_warnings, source
+from shimkit._core.patch import Patch, Seen, Upstream
+from shimkit._core.settings import warn_once
+from shimkit._streams.pipeline import TRACKER, State, at_start, since_oldest
 
 PATCH = Patch(
     "datasets-dead-checkpoint",
@@ -49,6 +47,9 @@ def _batches_forgotten(state: Any) -> int:
 
 @PATCH.reproducer
 def load_a_dead_checkpoint() -> Seen:
+    from shimkit._rigs.reproducing import judge
+    from shimkit._rigs.streams import loader, numbers, shimkit_warnings, source
+
     first, resumed = loader(source(), workers=0), loader(source(), workers=0)
     next(iter(first))
     # What 5.0.0 leaves behind, made in a way that works on every release.

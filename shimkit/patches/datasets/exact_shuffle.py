@@ -1,10 +1,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream
-from shimkit.patches.datasets._checkpoint import keep_marks
-from shimkit.patches.datasets._cursor import PREFIX
-from shimkit.patches.datasets._pipeline import (
+from shimkit._core.patch import Patch, Seen, Upstream
+from shimkit._streams.checkpoint import keep_marks
+from shimkit._streams.cursor import PREFIX
+from shimkit._streams.pipeline import (
     MODULE,
     TRACKER,
     State,
@@ -12,8 +12,7 @@ from shimkit.patches.datasets._pipeline import (
     one_after_another,
     since_oldest,
 )
-from shimkit.patches.datasets._resuming import resume, source
-from shimkit.patches.datasets._shuffle_replay import ShuffleCursor
+from shimkit._streams.shuffle_replay import ShuffleCursor
 
 _SHUFFLE = "BufferShuffledExamplesIterable"
 
@@ -66,4 +65,6 @@ def load_without_false_alarm(upstream: Upstream, self: Any, state_dict: State) -
 
 @PATCH.reproducer
 def resume_a_shuffle() -> Seen:
+    from shimkit._rigs.streams import resume, source
+
     return resume(lambda: source().shuffle(seed=0, buffer_size=8), cuts=[10])

@@ -1,10 +1,8 @@
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream
-from shimkit._settings import warn_once
-from shimkit.patches._reproducing import judge
-from shimkit.patches.datasets._pipeline import MODULE, since_oldest
-from shimkit.patches.datasets._resuming import ROWS, resume_in_later_epoch, shimkit_warnings
+from shimkit._core.patch import Patch, Seen, Upstream
+from shimkit._core.settings import warn_once
+from shimkit._streams.pipeline import MODULE, since_oldest
 
 PATCH = Patch(
     "datasets-ignored-state",
@@ -32,6 +30,9 @@ def warn_of_dropped_state(upstream: Upstream, self: Any, *args: Any, **kwargs: A
 
 @PATCH.reproducer
 def forget_set_epoch() -> Seen:
+    from shimkit._rigs.reproducing import judge
+    from shimkit._rigs.streams import ROWS, resume_in_later_epoch, shimkit_warnings
+
     with shimkit_warnings() as warned:
         before, after = resume_in_later_epoch()
     if len(before + after) == ROWS:

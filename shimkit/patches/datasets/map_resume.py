@@ -1,7 +1,6 @@
-from shimkit._patch import Patch, Seen
-from shimkit.patches.datasets._pipeline import TRACKER, since_oldest
-from shimkit.patches.datasets._read_ahead import follow_read_ahead
-from shimkit.patches.datasets._resuming import resume, source
+from shimkit._core.patch import Patch, Seen
+from shimkit._streams.pipeline import TRACKER, since_oldest
+from shimkit._streams.read_ahead import follow_read_ahead
 
 PATCH = Patch(
     "datasets-map-resume",
@@ -17,4 +16,6 @@ follow_read_ahead(PATCH, "MappedExamplesIterable")
 
 @PATCH.reproducer
 def resume_inside_a_table() -> Seen:
+    from shimkit._rigs.streams import resume, source
+
     return resume(lambda: source().map(lambda row: row), cuts=[5])

@@ -1,9 +1,8 @@
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Window
-from shimkit.patches.datasets._pipeline import is_a, nodes
-from shimkit.patches.datasets._read_ahead import claimant, count_rows, may_read_ahead
-from shimkit.patches.datasets._resuming import ROWS, loader, resume, source
+from shimkit._core.patch import Patch, Seen, Window
+from shimkit._streams.pipeline import is_a, nodes
+from shimkit._streams.read_ahead import claimant, count_rows, may_read_ahead
 
 PATCH = Patch(
     "datasets-mixed-source-resume",
@@ -42,6 +41,8 @@ count_rows(
 @PATCH.reproducer
 def resume_a_worker_with_only_tables() -> Seen:
     import datasets
+
+    from shimkit._rigs.streams import ROWS, loader, resume, source
 
     def build() -> Any:
         rows = [{"i": ROWS + row, "g": 0} for row in range(4)]

@@ -2,10 +2,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._reproducing import judge
-from shimkit.patches.datasets._pipeline import MODULE, TRACKER, is_a, stand_in
-from shimkit.patches.datasets._resuming import ROWS, numbers, source
+from shimkit._core.patch import Patch, Seen, Upstream, Window
+from shimkit._streams.pipeline import MODULE, TRACKER, is_a, stand_in
 
 PATCH = Patch(
     "datasets-node-split",
@@ -42,6 +40,9 @@ def split_whole_rounds(upstream: Upstream, self: Any) -> Any:
 @PATCH.reproducer
 def split_one_shard_three_ways() -> Seen:
     from datasets.distributed import split_dataset_by_node
+
+    from shimkit._rigs.reproducing import judge
+    from shimkit._rigs.streams import ROWS, numbers, source
 
     shares = [numbers(split_dataset_by_node(source(), rank, 3)) for rank in range(3)]
     return judge(

@@ -4,15 +4,14 @@ import os
 import weakref
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream
-from shimkit.patches.datasets._pipeline import (
+from shimkit._core.patch import Patch, Seen, Upstream
+from shimkit._streams.pipeline import (
     MODULE,
     State,
     fresh_state,
     is_in_a_worker,
     since_oldest,
 )
-from shimkit.patches.datasets._resuming import resume, source
 
 PATCH = Patch(
     "datasets-pending-state",
@@ -71,4 +70,6 @@ def _has_not_moved(dataset: Any, since: str) -> bool:
 
 @PATCH.reproducer
 def save_right_after_resuming() -> Seen:
+    from shimkit._rigs.streams import resume, source
+
     return resume(source, cuts=[5, 0])

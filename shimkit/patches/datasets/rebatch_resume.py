@@ -2,10 +2,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream
-from shimkit.patches._reproducing import crash_or
-from shimkit.patches.datasets._pipeline import MODULE, one_after_another, since_oldest
-from shimkit.patches.datasets._resuming import resume, source
+from shimkit._core.patch import Patch, Seen, Upstream
+from shimkit._streams.pipeline import MODULE, one_after_another, since_oldest
 
 _CHUNKS, _CROPPED = "num_chunks_since_previous_state", "cropped_chunk_length"
 
@@ -53,6 +51,9 @@ def _batches(upstream: Upstream, node: Any) -> Iterator[Iterable[Any]]:
 
 @PATCH.reproducer
 def resume_inside_a_chunk() -> Seen:
+    from shimkit._rigs.reproducing import crash_or
+    from shimkit._rigs.streams import resume, source
+
     def attempt() -> Seen:
         return resume(
             lambda: source(4).with_format("arrow"), [2, 1], lambda stream: stream.iter(batch_size=4)

@@ -1,13 +1,7 @@
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream
-from shimkit.patches.datasets._pipeline import MODULE, State, at_start, fresh_state, since_oldest
-from shimkit.patches.datasets._resuming import (
-    ROWS,
-    compare,
-    resume_in_later_epoch,
-    shimkit_warnings,
-)
+from shimkit._core.patch import Patch, Seen, Upstream
+from shimkit._streams.pipeline import MODULE, State, at_start, fresh_state, since_oldest
 
 PATCH = Patch(
     "datasets-resume-epoch",
@@ -39,5 +33,7 @@ def save_epoch_before_first_pass(upstream: Upstream, self: Any) -> Any:
 
 @PATCH.reproducer
 def forget_set_epoch() -> Seen:
+    from shimkit._rigs.streams import ROWS, compare, resume_in_later_epoch, shimkit_warnings
+
     with shimkit_warnings():
         return compare(*resume_in_later_epoch(), list(range(ROWS)))

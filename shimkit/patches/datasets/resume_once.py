@@ -2,10 +2,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream
-from shimkit.patches._reproducing import judge
-from shimkit.patches.datasets._pipeline import MODULE, TRACKER, since_oldest
-from shimkit.patches.datasets._resuming import ROWS, numbers, source
+from shimkit._core.patch import Patch, Seen, Upstream
+from shimkit._streams.pipeline import MODULE, TRACKER, since_oldest
 
 PATCH = Patch(
     "datasets-resume-once",
@@ -43,6 +41,9 @@ def _pass(dataset: Any, start: Callable[[], Iterator[Any]], was_offered: bool) -
 
 @PATCH.reproducer
 def read_a_second_pass() -> Seen:
+    from shimkit._rigs.reproducing import judge
+    from shimkit._rigs.streams import ROWS, numbers, source
+
     stream, resumed = source(), source()
     before = numbers(itertools.islice(stream, 5))
     resumed.load_state_dict(stream.state_dict())

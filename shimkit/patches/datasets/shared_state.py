@@ -1,9 +1,8 @@
 import itertools
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream
-from shimkit.patches.datasets._pipeline import MODULE, clone, is_in_a_worker, since_oldest
-from shimkit.patches.datasets._resuming import ROWS, compare, numbers
+from shimkit._core.patch import Patch, Seen, Upstream
+from shimkit._streams.pipeline import MODULE, clone, is_in_a_worker, since_oldest
 
 PATCH = Patch(
     "datasets-shared-state",
@@ -24,6 +23,8 @@ def give_the_pass_its_own_steps(upstream: Upstream, self: Any, *args: Any, **kwa
 @PATCH.reproducer
 def derive_a_stream_in_mid_pass() -> Seen:
     import datasets
+
+    from shimkit._rigs.streams import ROWS, compare, numbers
 
     def build() -> Any:
         return datasets.IterableDataset.from_generator(lambda: ({"i": row} for row in range(ROWS)))

@@ -1,8 +1,7 @@
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches.datasets._pipeline import MODULE, TRACKER, State, relink
-from shimkit.patches.datasets._resuming import resume, source
+from shimkit._core.patch import Patch, Seen, Upstream, Window
+from shimkit._streams.pipeline import MODULE, TRACKER, State, relink
 
 PATCH = Patch(
     "datasets-state-relink",
@@ -26,4 +25,6 @@ def keep_reported_dict(upstream: Upstream, self: Any, state_dict: State) -> Any:
 
 @PATCH.reproducer
 def resume_twice() -> Seen:
+    from shimkit._rigs.streams import resume, source
+
     return resume(source, cuts=[3, 3])

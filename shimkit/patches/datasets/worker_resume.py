@@ -1,9 +1,7 @@
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._reproducing import crash_or
-from shimkit.patches.datasets._pipeline import MODULE, at_start
-from shimkit.patches.datasets._resuming import loader, resume, source
+from shimkit._core.patch import Patch, Seen, Upstream, Window
+from shimkit._streams.pipeline import MODULE, at_start
 
 PATCH = Patch(
     "datasets-worker-resume",
@@ -40,6 +38,9 @@ def hold_state_back(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) ->
 @PATCH.reproducer
 def resume_two_workers() -> Seen:
     import datasets
+
+    from shimkit._rigs.reproducing import crash_or
+    from shimkit._rigs.streams import loader, resume, source
 
     def build() -> Any:
         halves = [source(2).shard(2, index) for index in range(2)]

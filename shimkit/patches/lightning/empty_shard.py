@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._empty_shard import (
+from shimkit._core.patch import Patch, Seen, Upstream, Window
+from shimkit._shards.empty_shard import (
     SPIN_PASSES,
     STREAM_CAUSES,
     STREAM_REMEDIES,
@@ -126,7 +126,7 @@ def _reproduce() -> Seen:
 
     import torch
 
-    from shimkit.patches._ranks import results_of, run_ranks
+    from shimkit._rigs.ranks import results_of, run_ranks
 
     pl = import_module("lightning.pytorch" if util.find_spec("lightning") else "pytorch_lightning")
 

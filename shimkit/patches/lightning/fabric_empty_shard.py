@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._empty_shard import rank_and_world_size
-from shimkit.patches._loader_watch import LoaderWatch
+from shimkit._core.patch import Patch, Seen, Upstream, Window
+from shimkit._shards.empty_shard import rank_and_world_size
+from shimkit._shards.loader_watch import LoaderWatch
 
 PATCH = Patch(
     "lightning-fabric-empty-shard",
@@ -45,7 +45,7 @@ def _reproduce() -> Seen:
 
     import torch
 
-    from shimkit.patches._ranks import results_of, run_ranks
+    from shimkit._rigs.ranks import results_of, run_ranks
 
     package = import_module(
         "lightning.fabric" if util.find_spec("lightning") else "lightning_fabric"

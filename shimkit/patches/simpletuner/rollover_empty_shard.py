@@ -6,10 +6,10 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from shimkit._errors import EmptyShardError
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit._window import is_newer
-from shimkit.patches._empty_shard import describe
+from shimkit._core.errors import EmptyShardError
+from shimkit._core.patch import Patch, Seen, Upstream, Window
+from shimkit._core.window import is_newer
+from shimkit._shards.empty_shard import describe
 
 PATCH = Patch(
     "simpletuner-rollover-empty-shard",
@@ -102,7 +102,7 @@ def _is_trained_on(trainer: Any, name: str, config: dict[str, Any], epoch: int) 
 def _reproduce() -> Seen:
     import simpletuner.helpers.training.trainer  # noqa: F401
 
-    from shimkit.patches._ranks import results_of, run_ranks
+    from shimkit._rigs.ranks import results_of, run_ranks
 
     with tempfile.TemporaryDirectory() as folder:
         _, last_rank = run_ranks(functools.partial(_shrink_until_empty, folder))
@@ -116,7 +116,7 @@ def _reproduce() -> Seen:
 
 def _shrink_until_empty(folder: str, rank: int) -> int | None:
     """Return the epoch that this rank enters with no samples."""
-    from shimkit.patches.simpletuner._rig import Job
+    from shimkit._rigs.simpletuner_job import Job
 
     job = Job(folder)
     backend = job.add_dataset("photos", [2])

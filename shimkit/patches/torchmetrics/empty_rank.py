@@ -6,8 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._reproducing import judge
+from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.torchmetrics import _states
 from shimkit.patches.torchmetrics._peers import Peers
 
@@ -90,7 +89,8 @@ def _gather_masks(upstream: Upstream, list_to_gather: Any, process_group: Any = 
 def _reproduce() -> Seen:
     import torchmetrics  # noqa: F401
 
-    from shimkit.patches._ranks import results_of, run_ranks
+    from shimkit._rigs.ranks import results_of, run_ranks
+    from shimkit._rigs.reproducing import judge
 
     outcomes = run_ranks(_average_precision_with_rank_1_empty)
     first, empty = outcomes

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from shimkit._errors import EmptyShardError
-from shimkit._patch import Upstream
+from shimkit._core.errors import EmptyShardError
+from shimkit._core.patch import Upstream
 from shimkit.patches.torchtitan._spin import Streak, watch_at
 
 

@@ -2,7 +2,7 @@
 
 import time
 
-from shimkit.patches._empty_shard import SPIN_PASSES, Watch
+from shimkit._shards.empty_shard import SPIN_PASSES, Watch
 
 # Where passes are slow, give up on fewer of them: the peers time out after 100 s by default.
 _SLOW_PASSES, _SLOW_SECONDS = 10, 60

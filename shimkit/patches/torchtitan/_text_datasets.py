@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from shimkit._patch import Upstream
-from shimkit.patches._empty_shard import Watch, rank_and_world_size
+from shimkit._core.patch import Upstream
+from shimkit._shards.empty_shard import Watch, rank_and_world_size
 from shimkit.patches.torchtitan._spin import Streak, watch_at
 
 

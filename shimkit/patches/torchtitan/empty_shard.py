@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Window
+from shimkit._core.patch import Patch, Seen, Window
 from shimkit.patches.torchtitan import _grain_streams, _text_datasets
 
 PATCH = Patch(
@@ -41,12 +41,12 @@ for _module, _attribute, _fix in (  # From 0.4.0
 def _reproduce() -> Seen:
     import os
 
-    from shimkit.patches._empty_shard import SPIN_PASSES
-    from shimkit.patches._ranks import results_of, run_ranks
-    from shimkit.patches.torchtitan import _rig
+    from shimkit._rigs import torchtitan_loader
+    from shimkit._rigs.ranks import results_of, run_ranks
+    from shimkit._shards.empty_shard import SPIN_PASSES
 
-    _rig.import_loader()
-    paths = _rig.write_files([["some text to train on", "drop"]])
+    torchtitan_loader.import_loader()
+    paths = torchtitan_loader.write_files([["some text to train on", "drop"]])
     rejected, spun = [], 86
 
     def is_kept(row: dict[str, str]) -> bool:
@@ -57,7 +57,7 @@ def _reproduce() -> Seen:
         return row["text"] != "drop"
 
     def read(rank: int) -> Any:
-        return next(iter(_rig.build_loader(paths, rank, is_kept=is_kept))) is not None
+        return next(iter(torchtitan_loader.build_loader(paths, rank, is_kept=is_kept))) is not None
 
     peer, empty = run_ranks(read)
     results_of([peer])

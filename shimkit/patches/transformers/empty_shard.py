@@ -4,8 +4,8 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._empty_shard import NOTHING, Watch, supervising
+from shimkit._core.patch import Patch, Seen, Upstream, Window
+from shimkit._shards.empty_shard import NOTHING, Watch, supervising
 
 PATCH = Patch(
     "transformers-empty-shard",
@@ -133,7 +133,7 @@ def _reproduce() -> Seen:
     import torch
     from transformers import Trainer, TrainingArguments
 
-    from shimkit.patches._ranks import results_of, run_ranks
+    from shimkit._rigs.ranks import results_of, run_ranks
 
     def train(rank: int) -> Any:
         arguments = TrainingArguments(

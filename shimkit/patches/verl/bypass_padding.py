@@ -1,8 +1,6 @@
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._reproducing import crash_or, judge
-from shimkit.patches.verl import _samples
+from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.verl._absent import ABSENT, all_absent
 from shimkit.patches.verl._padding import with_one_token
 from shimkit.patches.verl._rollout import CORRECT, MODULE, NORMALISE, named_options
@@ -53,10 +51,15 @@ def correct_nothing(
 def bypass_only_padding() -> Seen:
     from verl.workers.utils import losses
 
+    from shimkit._rigs import verl_samples
+    from shimkit._rigs.reproducing import crash_or, judge
+
     def attempt() -> Seen:
-        data = _samples.batch([_samples.PADDING], batch_num_tokens=3)
-        output = _samples.forward(_samples.weights(), data)
-        loss = abs(losses.ppo_loss(_samples.actor_config("bypass_mode"), output, data)[0].item())
+        data = verl_samples.batch([verl_samples.PADDING], batch_num_tokens=3)
+        output = verl_samples.forward(verl_samples.weights(), data)
+        loss = abs(
+            losses.ppo_loss(verl_samples.actor_config("bypass_mode"), output, data)[0].item()
+        )
         return judge(loss, healthy=0, faulty=False, text=f"loss {loss}")
 
     return crash_or(attempt, ValueError, "at least one valid token")

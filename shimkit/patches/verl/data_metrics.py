@@ -1,9 +1,7 @@
 import math
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._reproducing import crash_or, judge
-from shimkit.patches.verl import _samples
+from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.verl._absent import ABSENT, all_absent
 from shimkit.patches.verl._padding import with_one_token, with_tensors
 
@@ -56,8 +54,11 @@ def _one_row_like(batch: Any) -> Any:
 def describe_no_rows() -> Seen:
     from verl.trainer.ppo import metric_utils
 
+    from shimkit._rigs import verl_samples
+    from shimkit._rigs.reproducing import crash_or, judge
+
     def attempt() -> Seen:
-        score = metric_utils.compute_data_metrics(_samples.proto([0])[:0])["critic/score/max"]
+        score = metric_utils.compute_data_metrics(verl_samples.proto([0])[:0])["critic/score/max"]
         return judge(
             math.isnan(score), healthy=True, faulty=False, text=f"the top score is {score}"
         )

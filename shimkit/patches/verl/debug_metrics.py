@@ -1,9 +1,7 @@
 import math
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._reproducing import crash_or, judge
-from shimkit.patches.verl import _samples
+from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.verl._absent import all_absent
 from shimkit.patches.verl._padding import with_tensors
 
@@ -33,8 +31,11 @@ def compare_nothing(upstream: Upstream, data: Any) -> Any:
 def compare_only_padding() -> Seen:
     from verl.utils.debug import metrics
 
+    from shimkit._rigs import verl_samples
+    from shimkit._rigs.reproducing import crash_or, judge
+
     def attempt() -> Seen:
-        found = metrics.calculate_debug_metrics(_samples.proto([_samples.PADDING]))
+        found = metrics.calculate_debug_metrics(verl_samples.proto([verl_samples.PADDING]))
         gap = found["training/rollout_probs_diff_max"]
         return judge(math.isnan(gap), healthy=True, faulty=False, text=f"the largest gap is {gap}")
 

@@ -1,8 +1,6 @@
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._reproducing import crash_or, judge
-from shimkit.patches.verl import _samples
+from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.verl._absent import all_absent
 from shimkit.patches.verl._padding import dividing_by_one, flat, replaced, with_one_token
 
@@ -65,10 +63,13 @@ def leave_no_trace(
 def distil_only_padding() -> Seen:
     from verl.trainer.distillation import losses
 
+    from shimkit._rigs import verl_samples
+    from shimkit._rigs.reproducing import crash_or, judge
+
     def attempt() -> Seen:
-        model, data = _samples.weights(), _samples.batch([_samples.PADDING])
-        configs = _samples.actor_config(), _samples.distillation_config()
-        loss, _ = losses.distillation_ppo_loss(*configs, _samples.forward(model, data), data)
+        model, data = verl_samples.weights(), verl_samples.batch([verl_samples.PADDING])
+        configs = verl_samples.actor_config(), verl_samples.distillation_config()
+        loss, _ = losses.distillation_ppo_loss(*configs, verl_samples.forward(model, data), data)
         loss.backward()
         got = (abs(loss.item()), model.grad.norm().item())
         return judge(got, healthy=(0, 0), faulty=False, text="loss {}, gradient {}".format(*got))

@@ -1,8 +1,6 @@
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._reproducing import judge
-from shimkit.patches.verl import _samples
+from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.verl._absent import all_absent
 from shimkit.patches.verl._padding import ask_later, flat
 
@@ -33,15 +31,18 @@ def add_a_padding_micro_batch() -> Seen:
     from verl.utils.metric import Metric
     from verl.workers.utils import losses
 
+    from shimkit._rigs import verl_samples
+    from shimkit._rigs.reproducing import judge
+
     def mean_kl(micro_batches: list[int]) -> float:
         observed = Metric("mean")
         for sample in micro_batches:
-            data = _samples.batch([sample], batch_num_tokens=3)
-            output = _samples.forward(_samples.weights(), data)
-            _, metrics = losses.ppo_loss(_samples.actor_config(), output, data)
+            data = verl_samples.batch([sample], batch_num_tokens=3)
+            output = verl_samples.forward(verl_samples.weights(), data)
+            _, metrics = losses.ppo_loss(verl_samples.actor_config(), output, data)
             observed.append(metrics["actor/ppo_kl"])
         return float(observed.aggregate())
 
-    real, padded = mean_kl([0]), mean_kl([0, _samples.PADDING])
+    real, padded = mean_kl([0]), mean_kl([0, verl_samples.PADDING])
     text = f"ppo_kl is {real:.3f}, and {padded:.3f} with a padding micro-batch"
     return judge(padded, healthy=real, faulty=padded == real / 2, text=text)

@@ -1,8 +1,6 @@
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._reproducing import judge
-from shimkit.patches.verl import _samples
+from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.verl._absent import all_absent
 from shimkit.patches.verl._padding import ask_later, with_one_token
 from shimkit.patches.verl._rollout import CORRECT, MODULE, NORMALISE, named_options
@@ -62,11 +60,17 @@ def variance_metrics(upstream: Upstream, batch: Any, *args: Any, **kwargs: Any) 
 def add_two_masked_rows() -> Seen:
     from verl.trainer.ppo import rollout_corr_helper
 
+    from shimkit._rigs import verl_samples
+    from shimkit._rigs.reproducing import judge
+
     def perplexity(samples: list[int]) -> float:
-        data = _samples.batch(samples)
+        data = verl_samples.batch(samples)
         tensors = data["old_log_probs"], data["rollout_log_probs"], data["response_mask"]
         return float(rollout_corr_helper.compute_offpolicy_metrics(*tensors)["training_ppl"])
 
-    real, padded = perplexity([0, 1]), perplexity([0, 1, _samples.PADDING, _samples.PADDING])
+    real, padded = (
+        perplexity([0, 1]),
+        perplexity([0, 1, verl_samples.PADDING, verl_samples.PADDING]),
+    )
     text = f"training_ppl is {real:.2f}, and {padded:.2f} with two padding rows"
     return judge(padded, healthy=real, faulty=padded < real, text=text)

@@ -1,8 +1,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._reproducing import crash_or, judge
+from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.verl._absent import ABSENT, is_absent
 
 _METRICS = "verl.utils.metric.utils"
@@ -58,6 +57,8 @@ def _leaves(values: Any) -> Iterator[Any]:
 @PATCH.reproducer
 def aggregate_with_an_empty_rank() -> Seen:
     from verl.utils.metric import Metric
+
+    from shimkit._rigs.reproducing import crash_or, judge
 
     def attempt() -> Seen:
         lowest = Metric.aggregate_dp([Metric("min", 2.0), Metric("min")])

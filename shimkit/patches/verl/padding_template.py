@@ -1,8 +1,6 @@
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._reproducing import judge
-from shimkit.patches.verl import _samples
+from shimkit._core.patch import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "verl-padding-template",
@@ -30,7 +28,10 @@ def fit_teacher_tensors(
 def make_a_padding_sample() -> Seen:
     from verl.trainer.ppo import padding_utils
 
-    source = _samples.proto([0]).batch[0]
+    from shimkit._rigs import verl_samples
+    from shimkit._rigs.reproducing import judge
+
+    source = verl_samples.proto([0]).batch[0]
     sample, _ = padding_utils.construct_minimal_padding_template(source, {}, 0)
     tokens, rows = len(sample["input_ids"]), len(sample["teacher_logprobs"])
     text = f"a padding sample of {tokens} tokens has {rows} teacher rows"

@@ -1,11 +1,8 @@
 from contextvars import ContextVar
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._reproducing import judge
-from shimkit.patches.verl import _samples
+from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.verl._padding import has_no_tokens_anywhere
-from shimkit.patches.verl._worker import in_a_process_group, train
 
 _WORKERS = "verl.workers.engine_workers"
 
@@ -58,11 +55,15 @@ def _sums(metrics: dict[str, Any]) -> list[str]:
 def add_a_padding_mini_batch() -> Seen:
     from verl.workers.utils import losses
 
+    from shimkit._rigs import verl_samples
+    from shimkit._rigs.reproducing import judge
+    from shimkit._rigs.verl_worker import in_a_process_group, train
+
     def logged_losses(rank: int) -> list[float]:
         def loss(**inputs: Any) -> Any:
-            return losses.ppo_loss(_samples.actor_config(), **inputs)
+            return losses.ppo_loss(verl_samples.actor_config(), **inputs)
 
-        steps = [[0], [0, _samples.PADDING]]
+        steps = [[0], [0, verl_samples.PADDING]]
         return [train(loss, rows, mini_batches=len(rows)).metrics["loss"] for rows in steps]
 
     real, padded = in_a_process_group(logged_losses, ranks=1)[0]

@@ -1,8 +1,6 @@
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._reproducing import crash_or, judge
-from shimkit.patches.verl import _samples
+from shimkit._core.patch import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "verl-timing-metrics",
@@ -31,9 +29,12 @@ def time_no_tokens(upstream: Upstream, batch: Any, timing_raw: dict[str, float])
 def time_an_aborted_batch() -> Seen:
     from verl.trainer.ppo import metric_utils
 
+    from shimkit._rigs import verl_samples
+    from shimkit._rigs.reproducing import crash_or, judge
+
     def attempt() -> Seen:
-        batch = _samples.proto([0])
-        batch.batch["attention_mask"][:, _samples.PROMPT :] = 0
+        batch = verl_samples.proto([0])
+        batch.batch["attention_mask"][:, verl_samples.PROMPT :] = 0
         pace = metric_utils.compute_timing_metrics(batch, {"gen": 1.0})["timing_per_token_ms/gen"]
         return judge(pace, healthy=0, faulty=False, text=f"{pace} ms per token")
 

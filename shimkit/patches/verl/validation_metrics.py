@@ -1,7 +1,6 @@
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._reproducing import crash_or, judge
+from shimkit._core.patch import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "verl-validation-metrics",
@@ -51,6 +50,8 @@ def skip_none(
 @PATCH.reproducer
 def validate_with_a_gap() -> Seen:
     from verl.trainer.ppo import metric_utils
+
+    from shimkit._rigs.reproducing import crash_or, judge
 
     def attempt() -> Seen:
         found = metric_utils.process_validation_metrics("dd", "ab", {"score": [1.0, None]})

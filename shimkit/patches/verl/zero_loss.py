@@ -1,9 +1,7 @@
 import math
 from typing import Any
 
-from shimkit._patch import Patch, Seen, Upstream, Window
-from shimkit.patches._reproducing import judge
-from shimkit.patches.verl import _samples
+from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.verl._padding import dividing_by_one
 
 PATCH = Patch(
@@ -48,8 +46,11 @@ def supervise_nothing(
 def train_on_only_padding() -> Seen:
     from verl.workers.utils import losses
 
-    data, config = _samples.batch([_samples.PADDING]), _samples.actor_config()
-    output = _samples.forward(_samples.weights(), data)
+    from shimkit._rigs import verl_samples
+    from shimkit._rigs.reproducing import judge
+
+    data, config = verl_samples.batch([verl_samples.PADDING]), verl_samples.actor_config()
+    output = verl_samples.forward(verl_samples.weights(), data)
     got = [abs(loss(config, output, data)[0].item()) for loss in (losses.ppo_loss, losses.sft_loss)]
     text = "PPO loss {}, SFT loss {}".format(*got)
     return judge(got, healthy=[0, 0], faulty=any(map(math.isnan, got)), text=text)

@@ -5,7 +5,7 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from packaging.version import Version
 from torch.utils.data import DataLoader
 
-from shimkit.patches._ranks import run_ranks
+from shimkit._rigs.ranks import run_ranks
 from support import shard_loops, shards
 from support.patches import assert_three_ways
 from support.shards import assert_reported, completed, row, unguarded

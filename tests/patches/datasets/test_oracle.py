@@ -87,7 +87,7 @@ def test_on_a_build_of_unknown_version_the_patches_are_harmless(monkeypatch):
     streams_before = [pipeline.reference() for pipeline in pipelines]
     with only(["datasets-ignored-state"]), monkeypatch.context() as changes:
         changes.setattr(datasets, "__version__", "main")
-        changes.setattr("shimkit._engine.ruled_out_by_probe", set())
+        changes.setattr("shimkit._core.engine.ruled_out_by_probe", set())
         for pipeline, whole in zip(pipelines, streams_before, strict=True):
             assert_exact(pipeline, whole, patch_ids, CHAINS)
         with only(patch_ids):

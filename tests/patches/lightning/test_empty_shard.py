@@ -11,8 +11,8 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from shimkit.patches._empty_shard import SPIN_PASSES
-from shimkit.patches._ranks import results_of, run_ranks
+from shimkit._rigs.ranks import results_of, run_ranks
+from shimkit._shards.empty_shard import SPIN_PASSES
 from support import shards
 from support.patches import assert_three_ways
 from support.shards import Passes, assert_reported, completed, row, unguarded

@@ -8,7 +8,7 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from shimkit.patches._ranks import run_ranks
+from shimkit._rigs.ranks import run_ranks
 from support import shard_loops, shards
 from support.patches import assert_three_ways
 

@@ -12,8 +12,8 @@ import pytest
 from packaging.version import Version
 
 import shimkit
-from shimkit.patches._ranks import results_of, run_ranks
-from shimkit.patches.simpletuner._rig import Job
+from shimkit._rigs.ranks import results_of, run_ranks
+from shimkit._rigs.simpletuner_job import Job
 from support.patches import assert_three_ways, check_verdicts, switched
 
 ID = "simpletuner-rollover-empty-shard"

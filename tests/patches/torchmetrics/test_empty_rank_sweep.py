@@ -13,7 +13,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torchmetrics import classification, regression, retrieval
 
-from shimkit.patches._ranks import results_of, run_ranks
+from shimkit._rigs.ranks import results_of, run_ranks
 from support.patches import switched
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")

@@ -10,14 +10,15 @@ import datasets
 import torch
 from packaging.version import Version
 
-from shimkit.patches._empty_shard import SPIN_PASSES
-from shimkit.patches._ranks import results_of, run_ranks
-from shimkit.patches.torchtitan import _rig, _spin
+from shimkit._rigs import torchtitan_loader
+from shimkit._rigs.ranks import results_of, run_ranks
+from shimkit._shards.empty_shard import SPIN_PASSES
+from shimkit.patches.torchtitan import _spin
 from support import shards
 from support.patches import assert_three_ways
 from support.shards import assert_reported, completed, unguarded
 
-_rig.import_loader()
+torchtitan_loader.import_loader()
 
 NAME = "torchtitan"
 RELEASE = Version(version("torchtitan"))
@@ -40,8 +41,8 @@ def steps(loader, count=4):
 
 
 def reading(files, count=4, **options):
-    paths = _rig.write_files(files)
-    return lambda rank: steps(_rig.build_loader(paths, rank, **options), count)
+    paths = torchtitan_loader.write_files(files)
+    return lambda rank: steps(torchtitan_loader.build_loader(paths, rank, **options), count)
 
 
 def assert_hangs(job):
@@ -79,9 +80,9 @@ def test_a_shard_that_runs_dry_later():
         def is_kept(row):
             return rank == 0 or next(seen) < 2
 
-        return steps(_rig.build_loader(paths, rank, is_kept=is_kept), 50)
+        return steps(torchtitan_loader.build_loader(paths, rank, is_kept=is_kept), 50)
 
-    paths = _rig.write_files([[TEXT], [TEXT]])
+    paths = torchtitan_loader.write_files([[TEXT], [TEXT]])
     assert_reported(run_ranks(job)[1], NAME, 1, 2)
 
 
@@ -96,10 +97,12 @@ def test_more_workers_than_files():
 
 @since("0.2.2", until="0.4")
 def test_more_workers_than_files_spin_without_the_guard():
-    paths = _rig.write_files([[TEXT], [TEXT]])
+    paths = torchtitan_loader.write_files([[TEXT], [TEXT]])
 
     def job(rank):
-        return steps(_rig.build_loader(paths, rank, num_workers=2, timeout=shards.HANG))
+        return steps(
+            torchtitan_loader.build_loader(paths, rank, num_workers=2, timeout=shards.HANG)
+        )
 
     assert any("timed out" in str(outcome.value) for outcome in unguarded(job))
 
@@ -111,7 +114,9 @@ def chat(rank, texts):
         return [{"role": "user", "content": "q"}, {"role": "assistant", "content": row["text"]}]
 
     rows = datasets.Dataset.from_dict({"text": texts})
-    dataset = _rig.text_module().ChatDataset(rows, _rig.Bytes(), messages, 8, rank, 2, True)
+    dataset = torchtitan_loader.text_module().ChatDataset(
+        rows, torchtitan_loader.Bytes(), messages, 8, rank, 2, True
+    )
     return steps(ParallelAwareDataloader(dataset, rank, 2, batch_size=1))
 
 
@@ -129,10 +134,12 @@ def test_chat_rows_that_are_all_too_long():
 
 @since("0", until="0.4")
 def test_a_table_resumed_at_the_end_of_a_pass():
-    paths = _rig.write_files([["1234567"] * 4])
+    paths = torchtitan_loader.write_files([["1234567"] * 4])
 
     def job(rank):
-        loader, resumed = (_rig.build_loader(paths, rank, streaming=False) for _ in range(2))
+        loader, resumed = (
+            torchtitan_loader.build_loader(paths, rank, streaming=False) for _ in range(2)
+        )
         steps(loader, 2)
         assert loader.dataset._sample_idx == len(loader.dataset._data)
         resumed.load_state_dict(loader.state_dict())
@@ -143,10 +150,10 @@ def test_a_table_resumed_at_the_end_of_a_pass():
 
 @since("0", until="0.4")
 def test_an_empty_finite_dataset_only_warns():
-    paths = _rig.write_files([[TEXT]])
+    paths = torchtitan_loader.write_files([[TEXT]])
 
     def job(rank):
-        return len(list(_rig.build_loader(paths, rank, endless=False)))
+        return len(list(torchtitan_loader.build_loader(paths, rank, endless=False)))
 
     assert [len(warned) for _, warned in completed(shards.with_warnings(job))] == [0, 1]
     assert "empty shard on rank 1 of 2" in str(completed(shards.strictly(job))[1])
@@ -167,20 +174,24 @@ def test_a_stream_that_is_empty_for_a_pass_recovers():
 
 
 def test_a_tiny_shard_may_take_many_passes_to_fill_a_batch():
-    paths = _rig.write_files([["", ""]])
+    paths = torchtitan_loader.write_files([["", ""]])
 
     def job(rank):
-        return len(steps(_rig.build_loader(paths, rank, length=2 * SPIN_PASSES + 20), 1))
+        return len(
+            steps(torchtitan_loader.build_loader(paths, rank, length=2 * SPIN_PASSES + 20), 1)
+        )
 
     assert completed(job) == [1, 1]
 
 
 def test_a_healthy_run_and_its_resume_are_identical():
-    paths = _rig.write_files([[f"{TEXT} {file}{row}" for row in range(2)] for file in range(4)])
+    paths = torchtitan_loader.write_files(
+        [[f"{TEXT} {file}{row}" for row in range(2)] for file in range(4)]
+    )
 
     def job(rank):
         torch.manual_seed(0)
-        loader, resumed = (_rig.build_loader(paths, rank) for _ in range(2))
+        loader, resumed = (torchtitan_loader.build_loader(paths, rank) for _ in range(2))
         before = steps(loader, 5)
         state = pickle.loads(pickle.dumps(copy.deepcopy(loader.state_dict())))
         resumed.load_state_dict(state)
@@ -192,10 +203,10 @@ def test_a_healthy_run_and_its_resume_are_identical():
 
 def starved(rank):
     torch.distributed.init_process_group("gloo")
-    steps(_rig.build_loader([str(Path("part-0.jsonl").resolve())], rank))
+    steps(torchtitan_loader.build_loader([str(Path("part-0.jsonl").resolve())], rank))
 
 
 def test_torchrun_ends_the_job():
-    _rig.write_files([[TEXT, "drop"]])
+    torchtitan_loader.write_files([[TEXT, "drop"]])
     message = f"{NAME}: empty shard on rank 1 of 2 in epoch 0"
     assert "passes in a row" in shards.assert_torchrun_fails(__file__, "starved", message)

@@ -10,7 +10,7 @@ import transformers
 from packaging.version import Version
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainerCallback
 
-from shimkit.patches._ranks import results_of, run_ranks
+from shimkit._rigs.ranks import results_of, run_ranks
 from support import shards
 from support.patches import assert_three_ways
 from support.shards import Net, Passes, assert_reported, completed, row, unguarded

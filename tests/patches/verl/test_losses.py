@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from verl.trainer.ppo import core_algos
 
-from shimkit.patches.verl import _samples
+from shimkit._rigs import verl_samples
+from shimkit._rigs.verl_samples import PADDING
 from shimkit.patches.verl._absent import is_absent
-from shimkit.patches.verl._samples import PADDING
 from support.patches import switched
 from support.verl_losses import (
     AGGREGATIONS,
@@ -102,7 +102,7 @@ class _Syncs(TorchDispatchMode):
 def test_a_real_micro_batch_gains_no_sync(loss, advantages):
     def syncs():
         callback = loss.callback()
-        inputs = loss.inputs(_samples.weights(), callback, [0, 1])
+        inputs = loss.inputs(verl_samples.weights(), callback, [0, 1])
         inputs["data"]["advantages"].mul_(advantages)
         with _Syncs() as counted:
             callback(**inputs)
@@ -115,7 +115,7 @@ def test_a_real_micro_batch_gains_no_sync(loss, advantages):
 
 def test_a_real_nan_still_shows():
     callback = Loss("ppo").callback()
-    inputs = Loss("ppo").inputs(_samples.weights(), callback, [0, PADDING])
+    inputs = Loss("ppo").inputs(verl_samples.weights(), callback, [0, PADDING])
     inputs["data"]["old_log_probs"][0, 0] = math.nan
     loss, metrics = callback(**inputs)
     (kl,) = metrics["actor/ppo_kl"].values
@@ -136,7 +136,7 @@ def test_agg_loss_counts_for_itself_as_before(aggregation):
 @pytest.mark.parametrize("loss", DISTILLATION[:1], ids=repr)
 def test_a_padding_mini_batch_leaves_no_counts_for_the_next(loss):
     def after(earlier):
-        model, callback = _samples.weights(), loss.callback(counts_of([0, 1]))
+        model, callback = verl_samples.weights(), loss.callback(counts_of([0, 1]))
         for samples in [*earlier, [2]]:
             result, _ = callback(**loss.inputs(model, callback, samples))
         return result.item()
@@ -147,7 +147,7 @@ def test_a_padding_mini_batch_leaves_no_counts_for_the_next(loss):
 @pytest.mark.parametrize("loss", DISTILLATION[:1], ids=repr)
 def test_other_errors_are_not_swallowed(loss):
     callback = loss.callback()
-    inputs = loss.inputs(_samples.weights(), callback, [PADDING])
+    inputs = loss.inputs(verl_samples.weights(), callback, [PADDING])
     del inputs["model_output"]["student_mass"]
     with pytest.raises(KeyError, match="student_mass"):
         callback(**inputs)

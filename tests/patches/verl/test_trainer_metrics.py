@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from verl.trainer.ppo import metric_utils, rollout_corr_helper
 from verl.utils.debug import metrics as debug
 
-from shimkit.patches.verl._samples import PADDING, PROMPT, proto
+from shimkit._rigs.verl_samples import PADDING, PROMPT, proto
 from support.patches import switched
 from support.verl_losses import CORRECTIONS, HAS_DISTILLATION, all_nan, close_to
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shimkit.patches.verl._samples import PADDING
-from shimkit.patches.verl._worker import in_a_process_group, train
+from shimkit._rigs.verl_samples import PADDING
+from shimkit._rigs.verl_worker import in_a_process_group, train
 from support.patches import switched
 from support.verl_losses import (
     CORRECTIONS,

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from shimkit import _engine, _hook, _settings
-from shimkit._installed import Installed, find_copy
-from shimkit._patch import Patch, all_patches
-from shimkit._window import is_newer
+from shimkit._core import engine, hook, settings
+from shimkit._core.installed import Installed, find_copy
+from shimkit._core.patch import Patch, all_patches
+from shimkit._core.window import is_newer
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Record:
 
 
 def records() -> list[Record]:
-    _hook.catch_up()
+    hook.catch_up()
     return [record_of(patch) for patch in all_patches()]
 
 
@@ -49,10 +49,10 @@ def _judge(patch: Patch, copy: Installed) -> tuple[str, str]:
     else:
         why = f"version {copy.version or 'unknown'} does not tell whether the fault is there"
 
-    if _engine.is_applied(patch):
+    if engine.is_applied(patch):
         return "applied", why
-    if patch.id in _engine.failures:
-        return "failed", _engine.failures[patch.id]
+    if patch.id in engine.failures:
+        return "failed", engine.failures[patch.id]
     if placement == "after":
         if not window.fixed:
             return "not-affected", f"not covered after {window.last}; the fault may be there"
@@ -61,10 +61,10 @@ def _judge(patch: Patch, copy: Installed) -> tuple[str, str]:
         if window.fault_is_older:
             return "not-affected", f"not covered before {window.first}; the fault may be there"
         return "not-affected", f"the fault came with {window.first}"
-    if patch.id in _engine.ruled_out_by_probe:
+    if patch.id in engine.ruled_out_by_probe:
         return "fixed-upstream", "this build no longer has the faulty code"
-    if patch.id in _settings.listed_in(_settings.DISABLE):
-        return "disabled", f"switched off by {_settings.DISABLE} or disable()"
-    if not _engine.is_wanted(patch):
-        return "opt-in", f"ask for it with {_settings.ENABLE} or enable()"
+    if patch.id in settings.listed_in(settings.DISABLE):
+        return "disabled", f"switched off by {settings.DISABLE} or disable()"
+    if not engine.is_wanted(patch):
+        return "opt-in", f"ask for it with {settings.ENABLE} or enable()"
     return "pending", f"applies on import; {why}"

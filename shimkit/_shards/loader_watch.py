@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shimkit.patches._empty_shard import NOTHING, SPIN_PASSES, Watch, supervising, supervisor
+from shimkit._shards.empty_shard import NOTHING, SPIN_PASSES, Watch, supervising, supervisor
 
 
 class LoaderWatch(Watch):

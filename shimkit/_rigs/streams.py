@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from shimkit._errors import ShimkitWarning
-from shimkit._patch import Seen
+from shimkit._core.errors import ShimkitWarning
+from shimkit._core.patch import Seen
 
 ROWS = 24
 

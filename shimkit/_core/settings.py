@@ -5,8 +5,8 @@ The environment is the only store, so a child process inherits exactly what its 
 
 import os
 
-from shimkit._errors import ShimkitWarning
-from shimkit._ids import known_ids, matching_ids, unknown_id_message
+from shimkit._core.errors import ShimkitWarning
+from shimkit._core.ids import known_ids, matching_ids, unknown_id_message
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

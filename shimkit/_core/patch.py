@@ -4,9 +4,9 @@ import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from shimkit._ids import patch_modules
-from shimkit._libraries import LIBRARIES, Library
-from shimkit._window import Window
+from shimkit._core.ids import patch_modules
+from shimkit._core.libraries import LIBRARIES, Library
+from shimkit._core.window import Window
 
 __all__ = ["Patch", "Seen", "Upstream", "Window", "all_patches", "patches_of"]
 

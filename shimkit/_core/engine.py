@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from types import ModuleType
 
 # Never `from shimkit import ...`: that waits for a thread which is still arming, and waits for us.
-from shimkit._hook import FINDER, catch_up
-from shimkit._installed import find_copy
-from shimkit._libraries import Library
-from shimkit._patch import Patch, Target, patches_of
-from shimkit._rebinding import rebind
-from shimkit._settings import (
+from shimkit._core.hook import FINDER, catch_up
+from shimkit._core.installed import find_copy
+from shimkit._core.libraries import Library
+from shimkit._core.patch import Patch, Target, patches_of
+from shimkit._core.rebinding import rebind
+from shimkit._core.settings import (
     DISABLE,
     ENABLE,
     is_strict,
@@ -21,7 +21,7 @@ from shimkit._settings import (
     select,
     warn_once,
 )
-from shimkit._wrapping import Site, TargetMovedError
+from shimkit._core.wrapping import Site, TargetMovedError
 
 _logger = logging.getLogger("shimkit")
 

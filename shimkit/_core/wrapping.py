@@ -8,7 +8,7 @@ from typing import Any
 
 import wrapt
 
-from shimkit._rebinding import note_replacement
+from shimkit._core.rebinding import note_replacement
 
 Function = Callable[..., Any]
 

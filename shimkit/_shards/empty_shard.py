@@ -14,8 +14,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from shimkit._errors import EmptyShardError, ShimkitWarning
-from shimkit._settings import is_strict, warn_once
+from shimkit._core.errors import EmptyShardError, ShimkitWarning
+from shimkit._core.settings import is_strict, warn_once
 
 # Seconds for a peer to reach the end of its pass, and then to look into its next one. The first
 # covers the rest of one step; the second a checkpoint, an evaluation or a slow stream, but ends

@@ -30,7 +30,7 @@ LIBRARIES = [
 ]
 
 # Modules that start processes with another environment than ours, and the function under
-# `shimkit/_carriers/` that takes the settings there.
+# `carriers/` that takes the settings there.
 CARRIERS = {
     "multiprocessing.process": "multiprocessing.carry_to_processes",
     "ray.actor": "ray.carry_to_actors",

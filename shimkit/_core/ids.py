@@ -2,7 +2,7 @@
 
 import os
 
-from shimkit._libraries import LIBRARIES
+from shimkit._core.libraries import LIBRARIES
 from shimkit.patches import RETIRED
 
 _modules: dict[str, dict[str, str]] = {}
@@ -11,7 +11,7 @@ _modules: dict[str, dict[str, str]] = {}
 def patch_modules(library: str) -> dict[str, str]:
     """Map each id of a library to its module: `a-b-c` lives in `patches/a/b_c.py`."""
     if library not in _modules:
-        folder = os.path.join(os.path.dirname(__file__), "patches", library)
+        folder = os.path.join(os.path.dirname(os.path.dirname(__file__)), "patches", library)
         names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
         stems = [name[:-3] for name in names if name.endswith(".py") and name[0].isalpha()]
         _modules[library] = {

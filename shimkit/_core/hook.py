@@ -3,7 +3,7 @@
 import os
 import sys
 
-from shimkit._libraries import CARRIERS, LIBRARIES, Library
+from shimkit._core.libraries import CARRIERS, LIBRARIES, Library
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def arm() -> None:
         sys.meta_path.insert(0, FINDER)
     os.environ["SHIMKIT_ACTIVE"] = "1"
     if any(os.environ.get(f"SHIMKIT_{name}") for name in ("DISABLE", "ENABLE", "STRICT")):
-        from shimkit._settings import check_variables
+        from shimkit._core.settings import check_variables
 
         check_variables()
     catch_up()
@@ -43,7 +43,7 @@ def catch_up() -> None:
 
 
 def _watch_targets(package: str) -> None:
-    from shimkit._engine import fail_patches_without_module, target_modules
+    from shimkit._core.engine import fail_patches_without_module, target_modules
 
     fail_patches_without_module(_PACKAGES[package], package)
     names = sorted(target_modules(_PACKAGES[package]))
@@ -60,11 +60,11 @@ def _report_imported(names: "Iterable[str]") -> None:
 
 def _imported(name: str, module: "ModuleType", *, just_now: bool) -> None:
     if name in CARRIERS:
-        from shimkit._carriers import install
+        from shimkit._core.carriers import install
 
         install(CARRIERS[name], module)
     elif name in _targets:
-        from shimkit._engine import module_ready
+        from shimkit._core.engine import module_ready
 
         module_ready(_targets[name], name, module, just_now=just_now)
 

@@ -16,7 +16,7 @@ def _arm() -> None:
     active = os.environ.get("SHIMKIT_ACTIVE", "").lower().strip(" \t\r\n,;'\"")
     if active in ("1", "true", "yes", "on"):
         if find_spec("shimkit") is None:
-            sys.path.append(os.path.dirname(os.path.dirname(_HERE)))
+            sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(_HERE))))
         __import__("shimkit")
 
 

@@ -16,7 +16,7 @@ class _Settings:
     """Pickles as the settings of that moment, and puts them in force where it is unpickled."""
 
     def __reduce__(self) -> "tuple[Any, ...]":
-        from shimkit._settings import exported
+        from shimkit._core.settings import exported
 
         return _adopt, (exported(),)
 
@@ -27,8 +27,8 @@ def _adopt(variables: dict[str, str]) -> _Settings:
             os.environ[name] = value
         else:
             os.environ.pop(name, None)
-    if "shimkit._engine" in sys.modules:
-        sys.modules["shimkit._engine"].follow_settings()
+    if "shimkit._core.engine" in sys.modules:
+        sys.modules["shimkit._core.engine"].follow_settings()
     return _Settings()
 
 

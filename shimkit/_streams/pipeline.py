@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shimkit._patch import Window
+from shimkit._core.patch import Window
 
 MODULE = "datasets.iterable_dataset"
 TRACKER = "https://github.com/huggingface/datasets"

@@ -20,7 +20,7 @@ def install(carrier: str, module: "ModuleType") -> None:
         __import__(home)
         getattr(sys.modules[home], function)(module)
     except Exception as error:  # noqa: BLE001 - a carrier must never break an import
-        from shimkit._settings import warn_once
+        from shimkit._core.settings import warn_once
 
         warn_once(
             f"shimkit cannot pass its settings on through {module.__name__} ({error}). "

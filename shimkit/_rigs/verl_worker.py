@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from shimkit.patches._ranks import results_of, run_ranks
-from shimkit.patches.verl import _samples
+from shimkit._rigs import verl_samples
+from shimkit._rigs.ranks import results_of, run_ranks
 
 
 class Step(NamedTuple):
@@ -54,7 +54,7 @@ def train(
         flops_counter=SimpleNamespace(estimate_flops=lambda *_, **__: (0.0, 1.0)),
         profiler=SimpleNamespace(step=int, check_enable=bool, rank=0),
     )
-    data = _samples.batch(samples, **batch_options)
+    data = verl_samples.batch(samples, **batch_options)
     tensordict_utils.assign_non_tensor(data, num_mini_batch=mini_batches)
     reduced = metric.reduce_metrics(worker.train_mini_batch(data)["metrics"])
     return Step({k: float(v) for k, v in reduced.items() if not k.startswith("perf/")}, gradients)
@@ -68,10 +68,10 @@ def _engine(gradients: list[list[float]], *, top_k: bool) -> Any:
     import torch.distributed
     from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
 
-    model, world_size = _samples.weights(), torch.distributed.get_world_size()
+    model, world_size = verl_samples.weights(), torch.distributed.get_world_size()
 
     def forward_step(micro_batch: Any, loss_function: Any, forward_only: bool) -> Any:
-        output = _samples.forward(model, micro_batch, loss_function if top_k else None)
+        output = verl_samples.forward(model, micro_batch, loss_function if top_k else None)
         loss, metrics = loss_function(model_output=output, data=micro_batch, dp_group=None)
         return loss, {"loss": loss.item(), "metrics": metrics}
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from shimkit._patch import Seen
+from shimkit._core.patch import Seen
 
 
 def offline_environment(scratch: str) -> dict[str, str]:

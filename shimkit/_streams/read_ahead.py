@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from shimkit._patch import Patch, Upstream
-from shimkit.patches.datasets._checkpoint import keep_marks
-from shimkit.patches.datasets._cursor import Cursor, Mark, Tally
-from shimkit.patches.datasets._pipeline import (
+from shimkit._core.patch import Patch, Upstream
+from shimkit._streams.checkpoint import keep_marks
+from shimkit._streams.cursor import Cursor, Mark, Tally
+from shimkit._streams.pipeline import (
     MODULE,
     State,
     is_a,

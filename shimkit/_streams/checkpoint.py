@@ -8,10 +8,10 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from shimkit._engine import is_applied
-from shimkit._patch import Patch, Upstream
-from shimkit.patches.datasets._cursor import PREFIX, Mark, is_mark_key
-from shimkit.patches.datasets._pipeline import MODULE, State, nodes
+from shimkit._core.engine import is_applied
+from shimkit._core.patch import Patch, Upstream
+from shimkit._streams.cursor import PREFIX, Mark, is_mark_key
+from shimkit._streams.pipeline import MODULE, State, nodes
 
 KEY = "shimkit"
 FORMAT = 1

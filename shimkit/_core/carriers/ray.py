@@ -7,9 +7,9 @@ import copy
 from types import ModuleType
 from typing import Any
 
-from shimkit._patch import Upstream
-from shimkit._settings import exported
-from shimkit._wrapping import Site
+from shimkit._core.patch import Upstream
+from shimkit._core.settings import exported
+from shimkit._core.wrapping import Site
 
 # What the user's own job-level `runtime_env` says of our variables; it outranks the driver's.
 _set_for_the_job: dict[str, str] = {}

@@ -8,9 +8,9 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
-from shimkit._libraries import Library
-from shimkit._patch import patches_of
-from shimkit._rebinding import namespace_of
+from shimkit._core.libraries import Library
+from shimkit._core.patch import patches_of
+from shimkit._core.rebinding import namespace_of
 
 _ASSIGNMENT = re.compile(r"""^__version__\s*(?::\s*str\s*)?=\s*["']([^"']+)["']""", re.MULTILINE)
 

@@ -13,10 +13,10 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from shimkit._patch import Upstream
-from shimkit._settings import warn_once
-from shimkit.patches.datasets._cursor import Cursor, Mark, Tally
-from shimkit.patches.datasets._pipeline import State, at_start, one_after_another, stand_in
+from shimkit._core.patch import Upstream
+from shimkit._core.settings import warn_once
+from shimkit._streams.cursor import Cursor, Mark, Tally
+from shimkit._streams.pipeline import State, at_start, one_after_another, stand_in
 
 # How many buffers back the two saved anchors lie. A row outlives n buffers of input with a chance
 # of exp(-n), so the first nearly always does, and the second is there for when it does not.

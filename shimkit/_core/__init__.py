@@ -1,0 +1,1 @@
+"""The import hook, the registry, the engine and the settings. Knows no library."""

@@ -1,0 +1,1 @@
+"""What only reproducers and tests need. No training job loads it."""

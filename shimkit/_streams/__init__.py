@@ -1,0 +1,1 @@
+"""A stream's position: walking a pipeline, saving what upstream does not, replaying a shuffle."""
