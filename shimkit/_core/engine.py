@@ -30,6 +30,7 @@ _lock = threading.RLock()
 _ready: dict[str, tuple[Library, ModuleType]] = {}
 _sites: dict[tuple[str, str], Site] = {}
 _applied: dict[str, list[Site]] = {}
+_patches: dict[str, Patch] = {}
 _mended: set[tuple[str, str]] = set()
 
 failures: dict[str, str] = {}
@@ -134,6 +135,7 @@ def _apply(patch: Patch, module: ModuleType, targets: list[Target]) -> None:
         if (patch.id, targets[0].module) in _mended or not is_wanted(patch):
             return  # Another thread came first.
         is_new = patch.id not in _applied
+        _patches[patch.id] = patch
         sites = _applied.setdefault(patch.id, [])
         for target in targets:
             key = (target.module, target.attribute)
@@ -145,16 +147,19 @@ def _apply(patch: Patch, module: ModuleType, targets: list[Target]) -> None:
                         continue
                     raise
             sites.append(_sites[key])
-            _sites[key].add(patch.id, target.fix)
+            _sites[key].add(patch.id, target.fix, target.outside, target.inside)
         if not sites:
             raise TargetMovedError(f"{module.__name__} has none of the functions to wrap")
         _mended.add((patch.id, targets[0].module))
+        patch.is_applied = True
     if is_new:
         _logger.info("applied %s", patch.id)
 
 
 def _undo(patch_id: str) -> None:
     with _lock:
+        if patch_id in _patches:
+            _patches[patch_id].is_applied = False
         for site in _applied.pop(patch_id, []):
             site.remove(patch_id)
         _mended.difference_update([key for key in _mended if key[0] == patch_id])

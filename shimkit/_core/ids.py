@@ -29,6 +29,10 @@ def known_ids() -> set[str]:
 def matching_ids(item: str) -> set[str]:
     if item == "all":
         return known_ids()
+    if item == "exact-resume":
+        from shimkit._core.patch import all_patches
+
+        return {patch.id for patch in all_patches() if patch.group == item}
     if "*" not in item and "?" not in item:
         return known_ids() & {item}
     import fnmatch

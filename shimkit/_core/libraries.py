@@ -26,6 +26,7 @@ LIBRARIES = [
     Library("torchmetrics", "1.9.0"),
     Library("torchtitan", "0.4.0", version_file="../assets/version.txt"),
     Library("transformers", "5.27.1"),
+    Library("trl", "1.20.0"),
     Library("verl", "0.9.1", version_file="version/version"),
 ]
 

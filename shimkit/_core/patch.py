@@ -27,6 +27,8 @@ class Target(NamedTuple):
     attribute: str
     fix: Fix
     optional: bool
+    outside: tuple[str, ...]
+    inside: tuple[str, ...]
 
 
 class Patch:
@@ -46,6 +48,9 @@ class Patch:
         cause: str,
         cure: str,
         window: Window,
+        topic: str = "",
+        warns_only: bool = False,
+        group: str = "",
         upstream: str = "",
         opt_in: bool = False,
         probe: Callable[[Any], bool] | None = None,
@@ -58,6 +63,10 @@ class Patch:
         self.cause = cause
         self.cure = cure
         self.window = window
+        self.topic = topic
+        self.warns_only = warns_only
+        self.group = group
+        self.is_applied = False
         self.upstream = upstream
         self.opt_in = opt_in
         self.probe = probe
@@ -66,7 +75,15 @@ class Patch:
         self.targets: list[Target] = []
         self.reproduce: Callable[[], Seen]
 
-    def wraps(self, module: str, attribute: str, *, optional: bool = False) -> Callable[[_F], _F]:
+    def wraps(
+        self,
+        module: str,
+        attribute: str,
+        *,
+        optional: bool = False,
+        outside: tuple[str, ...] = (),
+        inside: tuple[str, ...] = (),
+    ) -> Callable[[_F], _F]:
         """Declare `fix(upstream, ...)` as the wrapper of a function, or of a `Class.method`.
 
         `module` is the submodule that defines it. The parameters that the fix names must be
@@ -75,7 +92,7 @@ class Patch:
         """
 
         def declare(fix: _F) -> _F:
-            self.targets.append(Target(module, attribute, fix, optional))
+            self.targets.append(Target(module, attribute, fix, optional, outside, inside))
             return fix
 
         return declare

@@ -1,10 +1,11 @@
 """Puts fixes around a function, and takes them off again."""
 
 import functools
+import graphlib
 import inspect
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import wrapt
 
@@ -15,6 +16,14 @@ Function = Callable[..., Any]
 
 class TargetMovedError(Exception):
     """The function is not where, or not what, the patch expects."""
+
+
+class _Layer(NamedTuple):
+    """One patch's wrapper, and the ids of the patches that it has to be outside or inside of."""
+
+    fix: Function
+    outside: tuple[str, ...]
+    inside: tuple[str, ...]
 
 
 class Site:
@@ -36,7 +45,7 @@ class Site:
         self._upstream: Function = found.__func__ if is_descriptor else found
         if not callable(self._upstream):
             raise TargetMovedError(f"{self._label} is no longer a function")
-        self._fixes: dict[str, Function] = {}
+        self._fixes: dict[str, _Layer] = {}
         self._call = self._upstream
         self.installed = False
 
@@ -46,9 +55,11 @@ class Site:
 
         self._wrapper = type(found)(wrapper) if is_descriptor else wrapper
 
-    def add(self, key: str, fix: Function) -> None:
+    def add(
+        self, key: str, fix: Function, outside: tuple[str, ...] = (), inside: tuple[str, ...] = ()
+    ) -> None:
         _check_signature(self._label, self._upstream, fix)
-        self._fixes[key] = fix
+        self._fixes[key] = _Layer(fix, outside, inside)
         self._compose()
         if not self.installed:
             self._replace(self._found, self._wrapper)
@@ -66,11 +77,8 @@ class Site:
             self.installed = False
 
     def _compose(self) -> None:
-        # Sorted, so that the nesting never depends on the order in which patches were enabled.
-        # A fix that several patches share runs once.
-        fixes = dict.fromkeys(self._fixes[key] for key in sorted(self._fixes))
         call = self._upstream
-        for fix in reversed(fixes):
+        for fix in reversed(_outermost_first(self._fixes)):
             call = functools.partial(fix, call)
         self._call = call
 
@@ -78,6 +86,24 @@ class Site:
         wrapt.apply_patch(self._owner, self._name, new)
         if isinstance(self._owner, ModuleType):
             note_replacement(old, new)
+
+
+def tie_break(ids: "list[str]") -> list[str]:
+    """Order wrappers that declare nothing, so that the order of enabling never matters."""
+    return sorted(ids)
+
+
+def _outermost_first(layers: dict[str, _Layer]) -> list[Function]:
+    """Nest the fixes as they declare. One that several patches share runs once."""
+    order: graphlib.TopologicalSorter[Function] = graphlib.TopologicalSorter()
+    for key in tie_break(list(layers)):
+        order.add(layers[key].fix)
+    for key, layer in layers.items():
+        pairs = [(key, other) for other in layer.outside] + [(other, key) for other in layer.inside]
+        for outer, inner in pairs:
+            if outer in layers and inner in layers and layers[outer].fix is not layers[inner].fix:
+                order.add(layers[inner].fix, layers[outer].fix)
+    return list(order.static_order())
 
 
 def _check_signature(label: str, upstream: Function, fix: Function) -> None:

@@ -8,7 +8,6 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from shimkit._core.engine import is_applied
 from shimkit._core.patch import Patch, Upstream
 from shimkit._streams.cursor import PREFIX, Mark, is_mark_key
 from shimkit._streams.pipeline import MODULE, State, nodes
@@ -39,7 +38,7 @@ def _save(upstream: Upstream, self: Any) -> State:
         return state
     found: _Found = []
     plain: State = _without_marks(state, [], found)
-    tests = [may_mark for patch, may_mark in _markers.items() if is_applied(patch)]
+    tests = [may_mark for patch, may_mark in _markers.items() if patch.is_applied]
     if not (found or any(test(node) for node in nodes(self._ex_iterable) for test in tests)):
         return plain
     # One string, present from the start: torch.distributed.checkpoint loads only the keys that a
@@ -93,7 +92,7 @@ def _let_our_key_be_absent(upstream: Upstream, self: Any, *args: Any, **kwargs: 
 
 def _is_kept(key: str) -> bool:
     """Say whether the mark's patch is on. Otherwise the mark would go stale as the stream moves."""
-    return any(key.startswith(f"{PREFIX}{patch.id}/") and is_applied(patch) for patch in _markers)
+    return any(key.startswith(f"{PREFIX}{patch.id}/") and patch.is_applied for patch in _markers)
 
 
 def _revive(entry: State) -> State:

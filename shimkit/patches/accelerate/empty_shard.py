@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit._shards.empty_shard import NOTHING, Watch, rank_and_world_size, supervisor
 from shimkit._shards.loader_watch import LoaderWatch
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "accelerate-empty-shard",
+    topic="shards",
     symptom="A rank whose prepared loader is empty skips the epoch while its peers hang. With "
     "dispatch_batches, an empty rank 0 gives an unrelated TypeError.",
     cause="DataLoaderShard ends like any finished epoch, and DataLoaderDispatcher broadcasts a "

@@ -2,11 +2,12 @@ import inspect
 import itertools
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream
 from shimkit._streams.pipeline import MODULE, TRACKER, since_oldest
+from shimkit.patching import Patch, Seen, Upstream
 
 PATCH = Patch(
     "datasets-async-map-resume",
+    topic="resume",
     symptom="The second resume of an async map() or filter() drops rows.",
     cause="The rows skipped on a resume are added to a counter that already includes them.",
     cure="Starts the counter from zero, and skips the rows outside upstream's loop.",

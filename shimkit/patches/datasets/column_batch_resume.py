@@ -1,18 +1,20 @@
 from collections.abc import Iterator
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit._streams.checkpoint import keep_marks
 from shimkit._streams.cursor import Cursor, Mark
 from shimkit._streams.pipeline import MODULE
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "datasets-column-batch-resume",
+    topic="resume",
     symptom="Resuming batch(by_column=...) drops or splits the group that was being gathered.",
     cause="The rows of the unfinished group count as read, and are not in the state.",
     cure="Saves the position of the table in which that group began, and replays from there.",
     window=Window("5.0.0"),
     opt_in=True,
+    group="exact-resume",
 )
 
 

@@ -1,16 +1,17 @@
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream
-from shimkit._core.settings import warn_once
 from shimkit._streams.pipeline import TRACKER, State, at_start, since_oldest
+from shimkit.patching import Patch, Seen, Upstream, warn_once
 
 PATCH = Patch(
     "datasets-dead-checkpoint",
+    topic="resume",
     symptom="A checkpoint that unpatched datasets 5.0.0 wrote after a resume restarts the stream "
     "in silence, on any release.",
     cause="It says that batches were delivered, yet holds position zero. The true one is lost.",
     cure="Warns when a StatefulDataLoader loads one, and says what to do.",
     window=since_oldest(),
+    warns_only=True,
     upstream=f"{TRACKER}/issues/8308",
     needs=("torch", "torchdata"),
 )

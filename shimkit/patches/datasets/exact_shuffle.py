@@ -1,7 +1,6 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream
 from shimkit._streams.checkpoint import keep_marks
 from shimkit._streams.cursor import PREFIX
 from shimkit._streams.pipeline import (
@@ -13,6 +12,7 @@ from shimkit._streams.pipeline import (
     since_oldest,
 )
 from shimkit._streams.shuffle_replay import ShuffleCursor
+from shimkit.patching import Patch, Seen, Upstream
 
 _SHUFFLE = "BufferShuffledExamplesIterable"
 
@@ -27,12 +27,14 @@ def saves_nothing_of_its_own(module: Any) -> bool:
 
 PATCH = Patch(
     "datasets-exact-shuffle",
+    topic="resume",
     symptom="Each resume of a shuffled stream loses the rows in the buffer, and changes the order.",
     cause="The state holds the position of the shuffle's input, and nothing of the buffer.",
     cure="Rebuilds the buffer by replaying at most 20 buffers of input.",
     window=since_oldest(),
     upstream=f"{TRACKER}/pull/8408",
     opt_in=True,
+    group="exact-resume",
     probe=saves_nothing_of_its_own,
 )
 

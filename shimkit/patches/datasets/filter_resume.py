@@ -1,9 +1,10 @@
-from shimkit._core.patch import Patch, Seen
 from shimkit._streams.pipeline import TRACKER, since_oldest
 from shimkit._streams.read_ahead import follow_read_ahead
+from shimkit.patching import Patch, Seen
 
 PATCH = Patch(
     "datasets-filter-resume",
+    topic="resume",
     symptom="Resuming after filter() drops the rest of the current Arrow table or row group.",
     cause="The formatter under filter() reads a whole table ahead, which the state counts as done.",
     cure="Saves the position before that table, and how many of its rows were used.",

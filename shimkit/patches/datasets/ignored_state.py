@@ -1,15 +1,16 @@
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream
-from shimkit._core.settings import warn_once
 from shimkit._streams.pipeline import MODULE, since_oldest
+from shimkit.patching import Patch, Seen, Upstream, warn_once
 
 PATCH = Patch(
     "datasets-ignored-state",
+    topic="resume",
     symptom="A state saved in a later epoch is dropped in silence, and the stream starts over.",
     cause="A state counts only in the epoch that it was saved in, which loading does not set.",
     cure="Warns, and says what to call.",
     window=since_oldest(),
+    warns_only=True,
     upstream="https://github.com/pytorch/torchtitan/issues/1357",
 )
 

@@ -1,9 +1,10 @@
-from shimkit._core.patch import Patch, Seen
 from shimkit._streams.pipeline import TRACKER, since_oldest
 from shimkit._streams.read_ahead import follow_read_ahead
+from shimkit.patching import Patch, Seen
 
 PATCH = Patch(
     "datasets-map-resume",
+    topic="resume",
     symptom="Resuming after map() drops the rest of the current Arrow table or Parquet row group.",
     cause="The formatter under map() reads a whole table ahead, and the state counts it as done.",
     cure="Saves the position before that table, and how many of its rows were used.",

@@ -1,11 +1,12 @@
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Window
 from shimkit._streams.pipeline import is_a, nodes
 from shimkit._streams.read_ahead import claimant, count_rows, may_read_ahead
+from shimkit.patching import Patch, Seen, Window
 
 PATCH = Patch(
     "datasets-mixed-source-resume",
+    topic="resume",
     symptom="Resuming a concatenation of Arrow and generator data drops the rest of the current "
     "table, on each worker or rank whose share is all Arrow.",
     cause="Whether to cut tables into rows is decided for the whole pipeline, before sharding. The "

@@ -2,11 +2,12 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit._streams.pipeline import MODULE, TRACKER, is_a, stand_in
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "datasets-node-split",
+    topic="rows",
     symptom="When the shards do not divide between the ranks, split_dataset_by_node gives rank 0 "
     "every row and the others none.",
     cause="Taking every n-th row starts afresh in each batch, and a batch is one row.",

@@ -4,7 +4,6 @@ import os
 import weakref
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream
 from shimkit._streams.pipeline import (
     MODULE,
     State,
@@ -12,9 +11,11 @@ from shimkit._streams.pipeline import (
     is_in_a_worker,
     since_oldest,
 )
+from shimkit.patching import Patch, Seen, Upstream
 
 PATCH = Patch(
     "datasets-pending-state",
+    topic="resume",
     symptom="A save soon after a resume restarts the stream, or each worker that has not yet "
     "delivered a batch.",
     cause="Until a pass has read its first row, state_dict() reports the pass before, or zero.",

@@ -2,8 +2,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream
 from shimkit._streams.pipeline import MODULE, one_after_another, since_oldest
+from shimkit.patching import Patch, Seen, Upstream
 
 _CHUNKS, _CROPPED = "num_chunks_since_previous_state", "cropped_chunk_length"
 
@@ -23,6 +23,7 @@ def counts_twice(module: Any) -> bool:
 
 PATCH = Patch(
     "datasets-rebatch-resume",
+    topic="resume",
     symptom="Batches read from Arrow data go missing after the second resume, or come again after "
     "a resume at the end.",
     cause="A resume inside a chunk counts that chunk twice; and with drop_last_batch, the state at "

@@ -1,10 +1,11 @@
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream
 from shimkit._streams.pipeline import MODULE, State, at_start, fresh_state, since_oldest
+from shimkit.patching import Patch, Seen, Upstream
 
 PATCH = Patch(
     "datasets-resume-epoch",
+    topic="resume",
     symptom="Resuming in a later epoch starts over unless set_epoch() is called too.",
     cause="Upstream leaves the epoch to the caller.",
     cure="Takes the epoch from the state, unless the dataset is in a later one already.",

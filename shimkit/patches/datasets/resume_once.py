@@ -2,11 +2,12 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream
 from shimkit._streams.pipeline import MODULE, TRACKER, since_oldest
+from shimkit.patching import Patch, Seen, Upstream
 
 PATCH = Patch(
     "datasets-resume-once",
+    topic="resume",
     symptom="After a resume, every later pass skips the same rows, unless set_epoch() is called.",
     cause="The loaded state is kept, and applied to each pass of its epoch.",
     cure="Forgets the state once a pass has started from it.",

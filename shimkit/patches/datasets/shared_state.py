@@ -1,11 +1,12 @@
 import itertools
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream
 from shimkit._streams.pipeline import MODULE, clone, is_in_a_worker, since_oldest
+from shimkit.patching import Patch, Seen, Upstream
 
 PATCH = Patch(
     "datasets-shared-state",
+    topic="resume",
     symptom="Making or reading a derived stream in mid-pass, such as a take() for validation, "
     "freezes the position that is saved.",
     cause="The two streams share their steps, and the second gives those new state dicts.",

@@ -1,10 +1,11 @@
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit._streams.pipeline import MODULE, TRACKER, State, relink
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "datasets-state-relink",
+    topic="resume",
     symptom="After one resume, every checkpoint says position zero: the next resume restarts.",
     cause="Loading a state makes a new state dict, but the dataset goes on reporting the old one.",
     cure="Moves the loaded state into the dict that is being reported.",

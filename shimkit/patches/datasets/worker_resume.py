@@ -1,10 +1,11 @@
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit._streams.pipeline import MODULE, at_start
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "datasets-worker-resume",
+    topic="resume",
     symptom="With DataLoader workers, resuming a concatenated stream (from 5.1.0, also a shuffled "
     "one) raises IndexError.",
     cause="A worker first loads its state into the whole pipeline, which has another shape than "

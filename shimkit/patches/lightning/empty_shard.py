@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit._shards.empty_shard import (
     SPIN_PASSES,
     STREAM_CAUSES,
@@ -12,9 +11,11 @@ from shimkit._shards.empty_shard import (
     Watch,
     supervising,
 )
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "lightning-empty-shard",
+    topic="shards",
     symptom="fit() hangs when one rank's stream is empty. When all are, it exits 0 with nothing "
     "trained, or spins for ever under max_steps.",
     cause="Only a loader with a length is checked, and only against its peers. Any other epoch "

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit._shards.empty_shard import rank_and_world_size
 from shimkit._shards.loader_watch import LoaderWatch
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "lightning-fabric-empty-shard",
+    topic="shards",
     symptom="A rank whose loader is empty skips the epoch while its peers hang.",
     cause="The loader from Fabric.setup_dataloaders ends like any finished epoch, whatever the "
     "other ranks hold.",

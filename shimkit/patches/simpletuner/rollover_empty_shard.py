@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from shimkit._core.errors import EmptyShardError
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit._core.window import is_newer
 from shimkit._shards.empty_shard import describe
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "simpletuner-rollover-empty-shard",
+    topic="shards",
     symptom="With crop_aspect=random or vae_cache_clear_each_epoch, a rank can enter an epoch with "
     'no samples. It fails later with "No images found in the dataset", and its peers wait for it.',
     cause="Trainer._epoch_rollover re-buckets the dataset and splits it between the ranks again. "

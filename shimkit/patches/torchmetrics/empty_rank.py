@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.torchmetrics import _states
 from shimkit.patches.torchmetrics._peers import Peers
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "torchmetrics-empty-rank",
+    topic="metrics",
     symptom="When a rank has never called update(), compute() hangs, aborts in the transport, or "
     "gives a result that the empty rank has skewed.",
     cause="Metric._sync_dist gathers each tensor that the rank holds. An empty rank holds fewer "

@@ -7,8 +7,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from shimkit._core.errors import EmptyShardError
-from shimkit._core.patch import Upstream
 from shimkit.patches.torchtitan._spin import Streak, watch_at
+from shimkit.patching import Upstream
 
 
 @dataclass

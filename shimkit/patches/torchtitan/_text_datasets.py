@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from shimkit._core.patch import Upstream
 from shimkit._shards.empty_shard import Watch, rank_and_world_size
 from shimkit.patches.torchtitan._spin import Streak, watch_at
+from shimkit.patching import Upstream
 
 
 @dataclass

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Window
 from shimkit.patches.torchtitan import _grain_streams, _text_datasets
+from shimkit.patching import Patch, Seen, Window
 
 PATCH = Patch(
     "torchtitan-empty-shard",
+    topic="shards",
     symptom="A rank or loader worker with no usable rows spins for ever while its peers block. "
     "From 0.4.0, an empty stream ends that rank's training in silence.",
     cause="The datasets start a new pass whenever one ends, even if it gave nothing.",

@@ -4,11 +4,12 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit._shards.empty_shard import NOTHING, Watch, supervising
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "transformers-empty-shard",
+    topic="shards",
     symptom="A rank with no samples leaves train() as if it had finished, and can save an "
     "untrained model; its peers hang or die in a collective.",
     cause="Trainer takes an epoch without a batch for the end of the data, whatever the other "

@@ -1,12 +1,13 @@
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.verl._absent import ABSENT, all_absent
 from shimkit.patches.verl._padding import with_one_token
 from shimkit.patches.verl._rollout import CORRECT, MODULE, NORMALISE, named_options
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "verl-bypass-padding",
+    topic="metrics",
     symptom="PPO in bypass_mode aborts with ValueError on a micro-batch of only padding.",
     cause="Rollout correction refuses a mask without tokens.",
     cure="Returns zero weights and absent metrics, so that the loss is zero.",

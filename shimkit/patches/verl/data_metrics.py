@@ -1,12 +1,13 @@
 import math
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.verl._absent import ABSENT, all_absent
 from shimkit.patches.verl._padding import with_one_token, with_tensors
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "verl-data-metrics",
+    topic="metrics",
     symptom="compute_data_metrics aborts the run on a batch without rows; on 0.7.1, also when "
     "every response is aborted or masked.",
     cause="It takes the maximum of nothing.",

@@ -1,12 +1,13 @@
 import math
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.verl._absent import all_absent
 from shimkit.patches.verl._padding import with_tensors
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "verl-debug-metrics",
+    topic="metrics",
     symptom="calculate_debug_metrics aborts the run when every token is masked.",
     cause="It takes the maximum of nothing.",
     cure="Gives NaN, and marks the comparison as not valid.",

@@ -1,13 +1,14 @@
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.verl._absent import all_absent
 from shimkit.patches.verl._padding import dividing_by_one, flat, replaced, with_one_token
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 _LOSSES = "verl.trainer.distillation.losses"
 
 PATCH = Patch(
     "verl-distillation-padding",
+    topic="metrics",
     symptom='Distillation aborts with "min(): Expected reduction dim" on a micro-batch that holds '
     "only the padding added by batch balancing.",
     cause="The loss takes the minimum of its unmasked tokens, and there are none.",

@@ -1,13 +1,14 @@
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.verl._absent import all_absent
 from shimkit.patches.verl._padding import ask_later, flat
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 _LOSSES = "verl.workers.utils.losses"
 
 PATCH = Patch(
     "verl-loss-metrics",
+    topic="metrics",
     symptom="Padding micro-batches dilute ppo_kl, the clip fractions and critic/vpred_mean.",
     cause="A mean over no tokens is reported as zero.",
     cure="Reports such a micro-batch's metrics as absent. The loss stays as it is.",

@@ -1,12 +1,13 @@
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.verl._absent import all_absent
 from shimkit.patches.verl._padding import ask_later, with_one_token
 from shimkit.patches.verl._rollout import CORRECT, MODULE, NORMALISE, named_options
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "verl-masked-rows",
+    topic="metrics",
     symptom="Padding rows skew the rollout-correction and variance metrics, such as training_ppl.",
     cause="A row without tokens enters the per-sequence means and extrema as a zero.",
     cure="Works the metrics out again on the other rows. Weights and losses stay as they are.",

@@ -1,13 +1,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.verl._absent import ABSENT, is_absent
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 _METRICS = "verl.utils.metric.utils"
 
 PATCH = Patch(
     "verl-metric-aggregation",
+    topic="metrics",
     symptom="Aggregating a metric raises ValueError when a rank or a batch observed nothing.",
     cause="The reductions need equal counts on all ranks, and at least one value.",
     cure="Reduces over the observations that exist, and gives NaN if there are none.",

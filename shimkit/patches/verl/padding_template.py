@@ -1,9 +1,10 @@
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "verl-padding-template",
+    topic="metrics",
     symptom="Distillation dies with a bare AssertionError as soon as a batch needs padding.",
     cause="The short padding sample keeps the teacher tensors of the long sample it was cut from.",
     cure="Gives it blank teacher tensors of its own length.",

@@ -1,13 +1,14 @@
 from contextvars import ContextVar
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.verl._padding import has_no_tokens_anywhere
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 _WORKERS = "verl.workers.engine_workers"
 
 PATCH = Patch(
     "verl-step-loss",
+    topic="metrics",
     symptom="A mini-batch of only padding dilutes a step's logged losses and gradient norm.",
     cause="Its zeros are averaged with the step's real mini-batches.",
     cure="Leaves them out, unless the step has nothing else. Training stays as it is.",

@@ -1,9 +1,10 @@
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "verl-timing-metrics",
+    topic="metrics",
     symptom="compute_timing_metrics aborts the run when a batch has no response tokens.",
     cause="It divides the time by their number.",
     cure="Reports zero for such a section.",

@@ -1,9 +1,10 @@
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "verl-validation-metrics",
+    topic="metrics",
     symptom="Validation aborts with TypeError when a reward function leaves a value as None.",
     cause="The None is averaged with the numbers.",
     cure="Skips it. A prompt with a gap gets no majority vote, as in the fixed release.",

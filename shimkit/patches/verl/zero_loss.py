@@ -1,11 +1,12 @@
 import math
 from typing import Any
 
-from shimkit._core.patch import Patch, Seen, Upstream, Window
 from shimkit.patches.verl._padding import dividing_by_one
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "verl-zero-loss",
+    topic="metrics",
     symptom="A mini-batch of only padding gives a NaN loss and NaN gradients. Up to 0.8.0, one "
     "such micro-batch does so in the critic.",
     cause="The sum over no tokens is divided by their number.",
