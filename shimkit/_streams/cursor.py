@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shimkit._streams.pipeline import State, relink, sharing_state
+from shimkit._streams.pipeline import State, nodes_sharing_state, relink
 
 PREFIX = "shimkit/"
 
@@ -33,7 +33,7 @@ class Cursor:
     def __init__(self, patch_id: str, node: Any) -> None:
         self.node = node
         # Nodes that share a dict are told apart by how far they stand above its owner.
-        self._height = len(sharing_state(node)) - 1
+        self._height = len(nodes_sharing_state(node)) - 1
         self._key = f"{PREFIX}{patch_id}/{self._height}"
         self.loaded: Mark | None = copy.deepcopy(node._state_dict.get(self._key))
 
@@ -72,7 +72,7 @@ class Cursor:
         return {key for key in marks if int(key.rpartition("/")[2]) >= self._height}
 
 
-class Tally:
+class ItemCounter:
     """Counts the items that pass, without a Python call for each."""
 
     def __init__(self, start: int = 0) -> None:

@@ -39,36 +39,36 @@ def nodes(root: Any) -> Iterator[Any]:
         yield from nodes(child)
 
 
-def sharing_state(node: Any) -> list[Any]:
+def nodes_sharing_state(node: Any) -> list[Any]:
     """Return `node`, and the nodes below it that have the very same state dict."""
     below = [child for child in children(node) if child._state_dict is node._state_dict]
-    return [node, *sharing_state(below[0])] if below else [node]
+    return [node, *nodes_sharing_state(below[0])] if below else [node]
 
 
 def relink(node: Any, linked: State) -> None:
     """Move the state of `node` into `linked`, the dict that the nodes above still look at."""
     if node._state_dict is not linked:
         linked.update(node._state_dict)
-        for sharer in sharing_state(node):
+        for sharer in nodes_sharing_state(node):
             sharer._state_dict = linked
 
 
-def stand_in(node: Any, **attributes: Any) -> Any:
+def shallow_copy(node: Any, **attributes: Any) -> Any:
     """Return a copy of `node` to run upstream's code on, with other inputs and the same state."""
-    double = object.__new__(type(node))
+    duplicate = object.__new__(type(node))
     # One by one: an object whose `__dict__` was touched is slower to read from, on every row.
     for name, value in (vars(node) | attributes).items():
-        object.__setattr__(double, name, value)
-    return double
+        object.__setattr__(duplicate, name, value)
+    return duplicate
 
 
-def one_after_another(stretches: Iterable[Iterable[Any]]) -> Iterator[Any]:
+def flatten(row_chunks: Iterable[Iterable[Any]]) -> Iterator[Any]:
     """Flatten without a Python call per row.
 
     Given a generator, nothing runs before the first row is asked for. Upstream relies on that: it
     makes an iterator first, and loads the state afterwards.
     """
-    return itertools.chain.from_iterable(stretches)
+    return itertools.chain.from_iterable(row_chunks)
 
 
 def is_in_a_worker() -> bool:
@@ -87,15 +87,17 @@ def at_start(state: Any) -> bool:
 
 def fresh_state(dataset: Any) -> State:
     """Return the state at the start of the dataset's epoch, leaving a pass under way alone."""
-    double = stand_in(dataset, _ex_iterable=clone(dataset._ex_iterable), _starting_state_dict=None)
-    double._prepare_ex_iterable_for_iteration()
-    return copy.deepcopy(double._state_dict)  # type: ignore[no-any-return]
+    duplicate = shallow_copy(
+        dataset, _ex_iterable=copy_nodes(dataset._ex_iterable), _starting_state_dict=None
+    )
+    duplicate._prepare_ex_iterable_for_iteration()
+    return copy.deepcopy(duplicate._state_dict)  # type: ignore[no-any-return]
 
 
-def clone(node: Any) -> Any:
+def copy_nodes(node: Any) -> Any:
     """Copy the tree of nodes, and nothing that they hold."""
     if hasattr(node, "ex_iterable"):
-        return stand_in(node, ex_iterable=clone(node.ex_iterable))
+        return shallow_copy(node, ex_iterable=copy_nodes(node.ex_iterable))
     if hasattr(node, "ex_iterables"):
-        return stand_in(node, ex_iterables=[clone(child) for child in node.ex_iterables])
-    return stand_in(node)
+        return shallow_copy(node, ex_iterables=[copy_nodes(child) for child in node.ex_iterables])
+    return shallow_copy(node)

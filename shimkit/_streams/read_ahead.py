@@ -6,14 +6,14 @@ from typing import Any
 
 from shimkit._core.patch import Patch, Upstream
 from shimkit._streams.checkpoint import keep_marks
-from shimkit._streams.cursor import Cursor, Mark, Tally
+from shimkit._streams.cursor import Cursor, ItemCounter, Mark
 from shimkit._streams.pipeline import (
     MODULE,
     State,
+    flatten,
     is_a,
     nodes,
-    one_after_another,
-    stand_in,
+    shallow_copy,
 )
 
 # Small tables share a snapshot of the input, which costs as much as many rows do.
@@ -33,7 +33,7 @@ def may_read_ahead(node: Any) -> bool:
     )
 
 
-def claimant(formatter: Any) -> str:
+def owning_patch(formatter: Any) -> str:
     return getattr(formatter, "_shimkit_patch", "")
 
 
@@ -43,7 +43,7 @@ def count_rows(patch: Patch, *, is_ours: _Test, may_mark: _Test) -> None:
     @patch.wraps(MODULE, "FormattedExamplesIterable.__iter__")
     def counted(upstream: Upstream, self: Any) -> Any:
         if self._state_dict and self.ex_iterable.iter_arrow and is_ours(self):
-            return one_after_another(_rows(patch.id, upstream, self))
+            return flatten(_rows(patch.id, upstream, self))
         return upstream(self)
 
     keep_marks(patch, may_mark)
@@ -61,14 +61,14 @@ def follow_read_ahead(patch: Patch, step_class: str) -> None:
             self.ex_iterable._shimkit_patch = patch.id
         return upstream(self)
 
-    count_rows(patch, is_ours=lambda node: claimant(node) == patch.id, may_mark=is_at_risk)
+    count_rows(patch, is_ours=lambda node: owning_patch(node) == patch.id, may_mark=is_at_risk)
 
 
 def _rows(patch_id: str, upstream: Upstream, formatter: Any) -> Iterator[Iterable[Any]]:
     cursor = _TableCursor(patch_id, formatter)
     if cursor.loaded:
         cursor.rewind_input(cursor.loaded["input"])
-    rows = cursor.handed_on.over(upstream(stand_in(formatter, _iter_arrow=cursor.tables)))
+    rows = cursor.handed_on.over(upstream(shallow_copy(formatter, _iter_arrow=cursor.tables)))
     if cursor.loaded:
         next(itertools.islice(rows, cursor.loaded["rows"] - 1, None), None)
     cursor.publish()
@@ -80,7 +80,7 @@ class _TableCursor(Cursor):
 
     def __init__(self, patch_id: str, formatter: Any) -> None:
         super().__init__(patch_id, formatter)
-        self.handed_on = Tally()
+        self.handed_on = ItemCounter()
         self._read = 0
         self._snapshot: tuple[int, State] = (0, {})
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from shimkit._core.patch import Upstream
 from shimkit._core.settings import warn_once
-from shimkit._streams.cursor import Cursor, Mark, Tally
-from shimkit._streams.pipeline import State, at_start, one_after_another, stand_in
+from shimkit._streams.cursor import Cursor, ItemCounter, Mark
+from shimkit._streams.pipeline import State, at_start, flatten, shallow_copy
 
 # How many buffers back the two saved anchors lie. A row outlives n buffers of input with a chance
 # of exp(-n), so the first nearly always does, and the second is there for when it does not.
@@ -51,7 +51,7 @@ class ShuffleCursor(Cursor):
             done=self._done,
         )
 
-    def stretches(self) -> Iterator[Iterable[Any]]:
+    def row_chunks(self) -> Iterator[Iterable[Any]]:
         loaded, position = self.loaded, self.input_state()
         if loaded is None:
             obstacle = "" if at_start(position) else "it was saved without this patch"
@@ -120,7 +120,7 @@ class _Run:
         self.saved_anchors = list(anchors)
         self._read = start["read"]
         self._blanks = start["blanks"]
-        self.yielded = Tally(start["yielded"])
+        self.yielded = ItemCounter(start["yielded"])
         # Rows yielded beyond one for each item; only merged tables have any.
         self._extra_rows = start["read"] - start["blanks"] - start["yielded"]
         self._rng = _WatchedGenerator(shuffle.generator, start["rng"], self.yielded)
@@ -128,8 +128,8 @@ class _Run:
         self._source = shuffle.ex_iterable.iter_arrow() if arrow else iter(shuffle.ex_iterable)
         merges = arrow and _merges_tables(shuffle, upstream)
         self._near = NEAR_IF_MERGING if merges else NEAR
-        feed = self._feed_tables() if merges else one_after_another(self._feed_items())
-        outputs = upstream(stand_in(shuffle, ex_iterable=_Feed(feed), generator=self._rng))
+        feed = self._feed_tables() if merges else flatten(self._feed_items())
+        outputs = upstream(shallow_copy(shuffle, ex_iterable=_Feed(feed), generator=self._rng))
         self.outputs = self.yielded.over(self._count_tables(outputs) if merges else outputs)
 
     def catch_up(self, yielded: int) -> bool:
@@ -205,7 +205,7 @@ class _Run:
 class _WatchedGenerator:
     """The shuffle's random generator, able to say from where a replay has to draw again."""
 
-    def __init__(self, generator: Any, state: State, yielded: Tally) -> None:
+    def __init__(self, generator: Any, state: State, yielded: ItemCounter) -> None:
         self._generator = copy.deepcopy(generator)
         self._generator.bit_generator.state = state
         self._yielded = yielded
@@ -243,4 +243,4 @@ def _merges_tables(shuffle: Any, upstream: Upstream) -> bool:
     import pyarrow
 
     two_tables = _Feed([(0, pyarrow.table({"row": [0]}))] * 2)
-    return len(list(upstream(stand_in(shuffle, ex_iterable=two_tables, buffer_size=8)))) == 1
+    return len(list(upstream(shallow_copy(shuffle, ex_iterable=two_tables, buffer_size=8)))) == 1

@@ -7,8 +7,8 @@ from shimkit._streams.pipeline import (
     MODULE,
     TRACKER,
     State,
+    flatten,
     is_a,
-    one_after_another,
     since_oldest,
 )
 from shimkit._streams.shuffle_replay import ShuffleCursor
@@ -43,17 +43,17 @@ keep_marks(PATCH, lambda node: is_a(node, _SHUFFLE))
 
 @PATCH.wraps(MODULE, f"{_SHUFFLE}.__iter__")
 def shuffle_rows(upstream: Upstream, self: Any) -> Any:
-    return one_after_another(_stretches(upstream, self, arrow=False))
+    return flatten(_row_chunks(upstream, self, arrow=False))
 
 
 @PATCH.wraps(MODULE, f"{_SHUFFLE}._iter_arrow", optional=True)
 def shuffle_tables(upstream: Upstream, self: Any) -> Any:
-    return one_after_another(_stretches(upstream, self, arrow=True))
+    return flatten(_row_chunks(upstream, self, arrow=True))
 
 
-def _stretches(upstream: Upstream, shuffle: Any, *, arrow: bool) -> Iterator[Iterable[Any]]:
+def _row_chunks(upstream: Upstream, shuffle: Any, *, arrow: bool) -> Iterator[Iterable[Any]]:
     if shuffle._state_dict and hasattr(shuffle.generator, "bit_generator"):
-        yield from ShuffleCursor(PATCH.id, shuffle, upstream, arrow=arrow).stretches()
+        yield from ShuffleCursor(PATCH.id, shuffle, upstream, arrow=arrow).row_chunks()
     else:
         yield upstream(shuffle)
 

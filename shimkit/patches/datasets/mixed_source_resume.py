@@ -1,7 +1,7 @@
 from typing import Any
 
 from shimkit._streams.pipeline import is_a, nodes
-from shimkit._streams.read_ahead import claimant, count_rows, may_read_ahead
+from shimkit._streams.read_ahead import count_rows, may_read_ahead, owning_patch
 from shimkit.patching import Patch, Seen, Window
 
 PATCH = Patch(
@@ -34,7 +34,7 @@ def _may_mark(node: Any) -> bool:
 count_rows(
     PATCH,
     # Where the map or filter patch applies, it has claimed the formatter under its step.
-    is_ours=lambda formatter: not claimant(formatter) and _is_left_reading_ahead(formatter),
+    is_ours=lambda formatter: not owning_patch(formatter) and _is_left_reading_ahead(formatter),
     may_mark=_may_mark,
 )
 

@@ -2,7 +2,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from shimkit._streams.pipeline import MODULE, TRACKER, is_a, stand_in
+from shimkit._streams.pipeline import MODULE, TRACKER, is_a, shallow_copy
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
@@ -28,13 +28,13 @@ def split_whole_rounds(upstream: Upstream, self: Any) -> Any:
         import pyarrow
 
         # Rows left over from the shared batches may still fill one of this rank's.
-        batches = stand_in(batcher, drop_last_batch=False).iter_arrow()
+        batches = shallow_copy(batcher, drop_last_batch=False).iter_arrow()
         while group := list(itertools.islice(batches, self.step)):
             tables = [table for _, table in group]
             yield group[0][0], pyarrow.concat_tables(tables, promote_options="permissive")
 
     shortest = batcher.batch_size if batcher.drop_last_batch else 1
-    batches = upstream(stand_in(self, ex_iterable=stand_in(batcher, _iter_arrow=rounds)))
+    batches = upstream(shallow_copy(self, ex_iterable=shallow_copy(batcher, _iter_arrow=rounds)))
     return ((key, table) for key, table in batches if len(table) >= shortest)
 
 

@@ -2,7 +2,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shimkit._streams.pipeline import MODULE, one_after_another, since_oldest
+from shimkit._streams.pipeline import MODULE, flatten, since_oldest
 from shimkit.patching import Patch, Seen, Upstream
 
 _CHUNKS, _CROPPED = "num_chunks_since_previous_state", "cropped_chunk_length"
@@ -36,7 +36,7 @@ PATCH = Patch(
 
 @PATCH.wraps(MODULE, "RebatchedArrowExamplesIterable._iter_arrow")
 def count_chunks_once(upstream: Upstream, self: Any) -> Any:
-    return one_after_another(_batches(upstream, self))
+    return flatten(_batches(upstream, self))
 
 
 def _batches(upstream: Upstream, node: Any) -> Iterator[Iterable[Any]]:

@@ -1,7 +1,7 @@
 import itertools
 from typing import Any
 
-from shimkit._streams.pipeline import MODULE, clone, is_in_a_worker, since_oldest
+from shimkit._streams.pipeline import MODULE, copy_nodes, is_in_a_worker, since_oldest
 from shimkit.patching import Patch, Seen, Upstream
 
 PATCH = Patch(
@@ -18,7 +18,9 @@ PATCH = Patch(
 @PATCH.wraps(MODULE, "IterableDataset._prepare_ex_iterable_for_iteration")
 def give_the_pass_its_own_steps(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
     pipeline = upstream(self, *args, **kwargs)
-    return pipeline if is_in_a_worker() else clone(pipeline)  # A worker goes on to make its own.
+    return (
+        pipeline if is_in_a_worker() else copy_nodes(pipeline)
+    )  # A worker goes on to make its own.
 
 
 @PATCH.reproducer
