@@ -5,6 +5,10 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
+from shimkit.patches.torchmetrics._states import tensors_of
+
+_EXACT_IN_FLOAT32 = 2**24
+
 
 class Peers:
     """Talks through the metric's own gather function, which may be the only channel there is."""
@@ -15,9 +19,12 @@ class Peers:
         self.device = _device_for(metric, group)
 
     def exchange(self, fact: Any) -> list[Any]:
-        """Return every rank's `fact`. Where all say the same, that takes one gather of two ints."""
+        """Return every rank's `fact`. If all say the same, that takes one gather of two numbers.
+
+        A function that reduces in place of gathering shows no difference, so all seem to agree.
+        """
         payload = json.dumps(fact).encode()
-        headers = self._gather_ints([len(payload), zlib.crc32(payload)])
+        headers = self._gather_ints([len(payload), zlib.crc32(payload) % _EXACT_IN_FLOAT32])
         if all(header == headers[0] for header in headers):
             return [fact] * len(headers)
         # Of one length, as a custom gather need not cope with ragged tensors.
@@ -27,26 +34,36 @@ class Peers:
     def _gather_ints(self, values: list[int]) -> list[list[int]]:
         import torch
 
-        gathered = self._gather(torch.tensor(values, device=self.device), group=self._group)
-        rows: list[list[int]] = torch.stack(list(gathered)).reshape(-1, len(values)).tolist()
+        # As floats, which a function that averages in place can take too.
+        sent = torch.tensor(values, dtype=torch.float32, device=self.device)
+        gathered = torch.stack(list(self._gather(sent, group=self._group)))
+        rows: list[list[int]] = gathered.reshape(-1, len(values)).long().tolist()
         return rows
 
 
 def _device_for(metric: Any, group: Any) -> Any:
+    """Choose a device whose type is the same on full and on empty ranks."""
     import torch
 
+    if metric.device.type != "cpu":
+        return metric.device
     # A metric with only list states works on a GPU without ever having been moved there.
-    states = [getattr(metric, name) for name in metric._reductions]
-    firsts = [state[0] if isinstance(state, list) and state else state for state in states]
-    for holder in (metric, *(each for each in firsts if isinstance(each, torch.Tensor))):
-        if holder.device.type != "cpu":
-            return holder.device
-    distributed = torch.distributed
-    if (
-        distributed.is_available()
-        and distributed.is_initialized()
-        and (group is None or isinstance(group, distributed.ProcessGroup))
-        and distributed.get_backend(group) == "nccl"
-    ):
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    types = _device_types_of(group)
+    if "cpu" in types:
+        return metric.device
+    held = [tensor.device for tensors in tensors_of(metric).values() for tensor in tensors[:1]]
+    return next((each for each in held if each.type != "cpu"), torch.device(*types[:1] or ["cpu"]))
+
+
+def _device_types_of(group: Any) -> list[str]:
+    """Return the device types that a torch process group carries, and none for any other group."""
+    import torch.distributed as dist
+
+    if not (dist.is_available() and dist.is_initialized()):
+        return []
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        return []
+    if not hasattr(dist, "get_backend_config"):  # Before torch 2, a group has one backend.
+        return ["cuda" if dist.get_backend(group) == "nccl" else "cpu"]
+    # Such as "cpu:gloo,cuda:nccl".
+    return [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]

@@ -1,6 +1,9 @@
-"""Describes a metric's states, and gives a rank stand-ins for the tensors that it lacks."""
+"""Describes a metric's states, and gives a rank placeholders for the tensors that it lacks."""
 
+import inspect
 from typing import Any, NamedTuple
+
+_REDUCTIONS = "torchmetrics.utilities.data"
 
 
 class Layout(NamedTuple):
@@ -16,8 +19,8 @@ def is_empty(metric: Any) -> bool:
 
     if metric._update_count:
         return False
-    for name, default in metric._defaults.items():
-        state = getattr(metric, name)
+    for name in metric._reductions:
+        state, default = getattr(metric, name), metric._defaults.get(name)
         if isinstance(state, torch.Tensor) and isinstance(default, torch.Tensor):
             if not torch.equal(state, default.to(state)):
                 return False
@@ -26,11 +29,43 @@ def is_empty(metric: Any) -> bool:
     return True
 
 
+def holds_a_tensor(metric: Any) -> bool:
+    """Say whether upstream finds anything to send, however deep in a state."""
+    import torch
+    from torchmetrics.metric import apply_to_collection
+
+    if any(tensors_of(metric).values()):
+        return True
+    nested: list[Any] = []
+    states = [getattr(metric, name) for name in metric._reductions]
+    apply_to_collection(states, torch.Tensor, nested.append)
+    return bool(nested)
+
+
+def is_declared_to_hold_tensors(metric: Any) -> bool:
+    """Say whether the peers of a rank whose lists are all empty can be trusted to hold tensors."""
+    import torch
+
+    for name, reduction in metric._reductions.items():
+        # All of torchmetrics' own reductions, such as "cat", take nothing but tensors.
+        if reduction is torch.cat or getattr(reduction, "__module__", "") == _REDUCTIONS:
+            return True
+        for owner in type(metric).__mro__:
+            if "Tensor" in str(inspect.get_annotations(owner).get(name)):
+                return True
+    # Its wrappers, and the base class, have no states of their own.
+    return any(
+        owner.__module__.startswith("torchmetrics.")
+        and not owner.__module__.startswith(("torchmetrics.metric", "torchmetrics.wrappers"))
+        for owner in type(metric).__mro__
+    )
+
+
 def gather_counts(metric: Any) -> list[int]:
     """Return how many tensors each state has to send. Upstream needs all ranks to agree on it."""
     return [
         min(len(tensors), 1) if _is_concatenated(metric, name) else len(tensors)
-        for name, tensors in _tensors_of(metric).items()
+        for name, tensors in tensors_of(metric).items()
     ]
 
 
@@ -39,7 +74,7 @@ def layouts_of(metric: Any) -> dict[str, Layout]:
     from torchmetrics.utilities.data import dim_zero_cat
 
     layouts = {}
-    for name, tensors in _tensors_of(metric).items():
+    for name, tensors in tensors_of(metric).items():
         is_list = isinstance(getattr(metric, name), list)
         if is_list and tensors and _is_concatenated(metric, name):
             tensors = [dim_zero_cat(tensors)]
@@ -52,7 +87,7 @@ def layouts_of(metric: Any) -> dict[str, Layout]:
     return layouts
 
 
-def add_stand_ins(metric: Any, ranks: list[dict[str, Any]], device: Any) -> dict[int, list[int]]:
+def add_placeholders(metric: Any, ranks: list[dict[str, Any]], device: Any) -> dict[int, list[int]]:
     """Fill this rank's states up with zeros shaped like its peers' tensors.
 
     `ranks` has each rank's layouts, and none for an empty rank. Return, by the `id` of each tensor
@@ -62,7 +97,7 @@ def add_stand_ins(metric: Any, ranks: list[dict[str, Any]], device: Any) -> dict
 
     has_data = not is_empty(metric)
     real_on = {}
-    for name, tensors in _tensors_of(metric).items():
+    for name, tensors in tensors_of(metric).items():
         layouts = {rank: Layout(*each[name]) for rank, each in enumerate(ranks) if name in each}
         longest = max(layouts.values(), key=lambda layout: len(layout.tensors))
         if not longest.tensors:
@@ -71,7 +106,7 @@ def add_stand_ins(metric: Any, ranks: list[dict[str, Any]], device: Any) -> dict
         sent = [each.view_as(each) for each in tensors if has_data]
         is_list = isinstance(getattr(metric, name), list) if sent else longest.is_list
         for dtype, shape, device_type in longest.tensors[len(sent) :]:
-            where = "cpu" if device_type == "cpu" else device
+            where = device if device.type == device_type else device_type
             sent.append(torch.zeros(shape, dtype=getattr(torch, dtype), device=where))
         for index, tensor in enumerate(sent):
             real_on[id(tensor)] = [r for r, each in layouts.items() if index < len(each.tensors)]
@@ -84,12 +119,12 @@ def unstack(metric: Any) -> None:
 
     Upstream stacks those that have no reduction, and not every metric copes with a stack of one.
     """
-    for name, tensors in _tensors_of(metric).items():
+    for name, tensors in tensors_of(metric).items():
         if metric._reductions[name] is None and tensors and getattr(metric, name) is tensors[0]:
             setattr(metric, name, tensors[0][0])
 
 
-def _tensors_of(metric: Any) -> dict[str, list[Any]]:
+def tensors_of(metric: Any) -> dict[str, list[Any]]:
     """Return each state as a list of tensors. A list of other things is not ours to gather."""
     import torch
 

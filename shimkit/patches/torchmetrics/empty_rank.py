@@ -8,7 +8,7 @@ from typing import Any
 
 from shimkit.patches.torchmetrics import _states
 from shimkit.patches.torchmetrics._peers import Peers
-from shimkit.patching import Patch, Seen, Upstream, Window
+from shimkit.patching import Patch, Seen, Upstream, Window, warn_once
 
 PATCH = Patch(
     "torchmetrics-empty-rank",
@@ -17,8 +17,8 @@ PATCH = Patch(
     "gives a result that the empty rank has skewed.",
     cause="Metric._sync_dist gathers each tensor that the rank holds. An empty rank holds fewer "
     "than its peers, or holds them with another dtype or shape, so the collectives do not match.",
-    cure="The ranks first compare what they hold. If it differs, each sends stand-ins for what it "
-    "lacks, and these are dropped before the states are reduced.",
+    cure="The ranks first compare what they hold. If it differs, each sends placeholders for what "
+    "it lacks, which are dropped before the states are reduced. Adds one small gather to a sync.",
     # Older classification metrics keep what they learn in update() outside their states.
     window=Window("0.11.0", fault_is_older=True),
     upstream="https://github.com/Lightning-AI/torchmetrics/issues/3336",
@@ -32,19 +32,18 @@ def _leave_out_what_is_absent(
     from torchmetrics.utilities.distributed import gather_all_tensors
 
     gather = dist_sync_fn or gather_all_tensors
-    if not self._reductions:  # A wrapper: upstream sends nothing, so neither do we.
+    if not _do_all_ranks_meet(self):
         upstream(self, gather, process_group)
         return
     peers = Peers(self, gather, process_group or self.process_group)
     is_empty = _states.is_empty(self)
     counts = peers.exchange(None if is_empty else _states.gather_counts(self))
     if all(each == counts[0] for each in counts):
-        if not is_empty:  # With no data anywhere, the states stay those of one empty process.
-            upstream(self, gather, process_group)
+        upstream(self, gather, process_group)
         return
 
     layouts = peers.exchange({} if is_empty else _states.layouts_of(self))
-    real_on = _states.add_stand_ins(self, layouts, peers.device)
+    real_on = _states.add_placeholders(self, layouts, peers.device)
 
     def gather_what_is_real(tensor: Any, group: Any = None) -> list[Any]:
         gathered = gather(tensor, group=group)
@@ -53,6 +52,23 @@ def _leave_out_what_is_absent(
     upstream(self, gather_what_is_real, process_group)
     if sum(map(bool, layouts)) == 1:
         _states.unstack(self)
+
+
+def _do_all_ranks_meet(metric: Any) -> bool:
+    """Upstream gathers only tensors, so one rank alone may compute a metric that has none."""
+    if _states.holds_a_tensor(metric):
+        return True
+    states = [getattr(metric, name) for name in metric._reductions]
+    if not states or not all(isinstance(state, list) and not state for state in states):
+        return False
+    if _states.is_declared_to_hold_tensors(metric):
+        return True
+    warn_once(
+        f"{type(metric).__name__} has no data on this rank, and does not say whether its list "
+        "states hold tensors. If they do, the other ranks will hang in compute(). To cure that, "
+        f"annotate a state in the class: `{next(iter(metric._reductions))}: list[Tensor]`."
+    )
+    return False
 
 
 @PATCH.wraps("torchmetrics.metric", "Metric.sync_context")
@@ -66,13 +82,13 @@ def _stay_usable_without_data(upstream: Upstream, self: Any, *args: Any, **kwarg
 @contextlib.contextmanager
 def _unsyncing_on_error(metric: Any, context: Any) -> Iterator[None]:
     with context, contextlib.ExitStack() as on_error:
-        on_error.callback(_unsync_if_empty, metric)
+        on_error.callback(_unsync, metric)
         yield
         on_error.pop_all()
 
 
-def _unsync_if_empty(metric: Any) -> None:
-    if metric._is_synced and _states.is_empty(metric):
+def _unsync(metric: Any) -> None:
+    if metric._is_synced:
         metric.unsync()
 
 

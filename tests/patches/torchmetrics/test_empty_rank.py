@@ -46,6 +46,7 @@ class Collects(Metric):
     """A user's metric with one list state."""
 
     full_state_update = False
+    rows: list[torch.Tensor]
 
     def __init__(self, reduction, **options):
         super().__init__(**options)
@@ -280,7 +281,7 @@ def test_a_synced_step_that_is_empty_on_one_rank_changes_no_value_and_no_gradien
 
 
 @pytest.mark.parametrize("reduction", ["cat", None])
-def test_no_stand_in_outlives_a_sync_and_later_updates_count(reduction):
+def test_no_placeholder_outlives_a_sync_and_later_updates_count(reduction):
     def rank(index):
         metric = Collects(reduction)
         first = computed(metric, *[(torch.tensor([1]),)] * index)
@@ -325,7 +326,7 @@ def test_loaded_states_count_as_data():
 
 def test_with_all_ranks_empty_compute_raises_as_in_one_process_and_the_metric_stays_usable():
     def story(index):
-        metric = Collects("cat")
+        metric = Collects(None)
         with pytest.raises(ValueError, match="No samples to concatenate"):
             metric.compute()
         metric.sync()

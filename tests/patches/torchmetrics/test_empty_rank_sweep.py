@@ -168,13 +168,13 @@ def test_the_sweep_finds_the_metrics_and_feeds_each_one_validly():
 
 @pytest.mark.parametrize(
     "empty",
-    [ranks for count in (1, 2, 3) for ranks in itertools.combinations(range(3), count)],
+    [ranks for count in (1, 2) for ranks in itertools.combinations(range(3), count)],
     ids=lambda ranks: "empty-" + "-".join(map(str, ranks)),
 )
 def test_every_rank_computes_what_one_process_does(empty):
     seeds = [[] if rank in empty else each for rank, each in enumerate([[0, 1], [2, 3, 4], [5, 6]])]
-    # Every metric meets one, two and three empty ranks; every layout meets every subset.
-    cases = CASES if empty in [(0,), (1, 2), (0, 1, 2)] else one_case_for_each_layout()
+    # Every metric meets one and two empty ranks; every layout meets every subset.
+    cases = CASES if empty in [(0,), (1, 2)] else one_case_for_each_layout()
     wanted = [case.compute(itertools.chain(*seeds)) for case in cases]
     wrong = {
         repr(case): (got, one_process)
@@ -185,11 +185,11 @@ def test_every_rank_computes_what_one_process_does(empty):
     assert wrong == {}
 
 
-def test_with_no_empty_rank_every_result_is_bit_identical():
-    seeds = [[0, 1], [2, 3]]
+@pytest.mark.parametrize("seeds", [[[0, 1], [2, 3]], [[], []]], ids=["all-full", "all-empty"])
+def test_where_the_ranks_are_alike_every_result_is_bit_identical(seeds):
     with switched(off=["torchmetrics-empty-rank"]):
         unpatched = sweep(seeds)
-    assert [each for each in unpatched[0] if isinstance(each, str)] == []
+    assert not seeds[0] or [each for each in unpatched[0] if isinstance(each, str)] == []
     for ours, theirs in zip(sweep(seeds), unpatched, strict=True):
         pairs = zip(CASES, ours, theirs, strict=True)
         assert [case for case, got, wanted in pairs if differs(got, wanted, tolerance=0)] == []
