@@ -1,18 +1,25 @@
 """Small real verl batches and configs, for the reproducers and the tests.
 
-A sample is a number. It seeds the sample's values, and `PADDING` has a mask of zeros.
+A sample is a number, which seeds its values. `PADDING` has a mask of zeros, and `NO_RESPONSE` has
+a response of length zero.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
-PADDING = -1
+PADDING, NO_RESPONSE = -1, -2
 VOCABULARY, TOP_K, PROMPT, RESPONSE = 8, 3, 2, 3
 
 
 def _sample(seed: int) -> dict[str, Any]:
     import torch
 
+    if seed == NO_RESPONSE:
+        # What is left of each tensor is the part that covers the prompt.
+        return {
+            name: tensor if name == "prompts" else tensor[:-RESPONSE]
+            for name, tensor in _sample(PADDING).items()
+        }
     generator = torch.Generator().manual_seed(seed + 1)
 
     def noise(*shape: int) -> Any:

@@ -41,12 +41,27 @@ def train(
 ) -> Step:
     """Run one training step on this rank's samples, and reduce its metrics as the trainer does."""
     from verl.utils import metric, tensordict_utils
-    from verl.workers.engine_workers import TrainingWorker
 
     gradients: list[list[float]] = []
+    worker = cpu_worker(loss, gradients, micro_batch_size, batch_options.get("top_k", False))
+    data = verl_samples.batch(samples, **batch_options)
+    tensordict_utils.assign_non_tensor(data, num_mini_batch=mini_batches)
+    reduced = metric.reduce_metrics(worker.train_mini_batch(data)["metrics"])
+    return Step({k: float(v) for k, v in reduced.items() if not k.startswith("perf/")}, gradients)
+
+
+def cpu_worker(
+    loss: Callable[..., Any],
+    gradients: list[list[float]],
+    micro_batch_size: int = 1,
+    top_k: bool = False,
+) -> Any:
+    """Return a `TrainingWorker` whose optimiser only appends to `gradients`."""
+    from verl.workers.engine_workers import TrainingWorker
+
     worker = object.__new__(TrainingWorker)
     vars(worker).update(
-        engine=_engine(gradients, top_k=batch_options.get("top_k", False)),
+        engine=_engine(gradients, top_k=top_k),
         loss_fn=loss,
         device_name="cpu",
         model_config=_Options(use_remove_padding=True),
@@ -54,10 +69,7 @@ def train(
         flops_counter=SimpleNamespace(estimate_flops=lambda *_, **__: (0.0, 1.0)),
         profiler=SimpleNamespace(step=int, check_enable=bool, rank=0),
     )
-    data = verl_samples.batch(samples, **batch_options)
-    tensordict_utils.assign_non_tensor(data, num_mini_batch=mini_batches)
-    reduced = metric.reduce_metrics(worker.train_mini_batch(data)["metrics"])
-    return Step({k: float(v) for k, v in reduced.items() if not k.startswith("perf/")}, gradients)
+    return worker
 
 
 class _Options(dict[str, Any]):
@@ -89,6 +101,7 @@ def _engine(gradients: list[list[float]], *, top_k: bool) -> Any:
         optimizer_zero_grad=int,
         lr_scheduler_step=float,
         train_mode=lambda **_: contextlib.nullcontext(),
+        eval_mode=lambda **_: contextlib.nullcontext(),
         _gradient_sync_context=lambda **_: contextlib.nullcontext(),
         get_data_parallel_group=lambda: torch.distributed.group.WORLD,
         get_data_parallel_rank=torch.distributed.get_rank,

@@ -79,9 +79,7 @@ class Loss:
 
     def accumulate(self, micro_batches, nested=False):
         """Return the summed loss, the gradient and the reduced metrics of one mini-batch."""
-        real = [
-            sample for batch in micro_batches for sample in batch if sample != verl_samples.PADDING
-        ]
+        real = [sample for batch in micro_batches for sample in batch if sample >= 0]
         counts = counts_of(real)
         model, callback, total, metrics = verl_samples.weights(), self.callback(counts), 0.0, {}
         for samples in micro_batches:

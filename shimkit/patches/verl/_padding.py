@@ -8,7 +8,7 @@ def flat(mask: Any) -> Any:
     return mask.values() if mask.is_nested else mask
 
 
-def ask_later(flag: Any) -> Callable[[], bool]:
+def copy_flag_to_host(flag: Any) -> Callable[[], bool]:
     """Start copying a device flag to the host, and return a function that reads it.
 
     Call that only after upstream has fetched a number of its own, which the copy precedes. Treat

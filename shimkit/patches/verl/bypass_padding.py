@@ -1,7 +1,6 @@
 from typing import Any
 
 from shimkit.patches.verl._absent import ABSENT, all_absent
-from shimkit.patches.verl._padding import with_one_token
 from shimkit.patches.verl._rollout import CORRECT, MODULE, NORMALISE, named_options
 from shimkit.patching import Patch, Seen, Upstream, Window
 
@@ -33,14 +32,17 @@ def correct_nothing(
     from verl.utils.torch_functional import distributed_masked_mean
 
     options = named_options(args, kwargs)
-    pretend = (
-        *map(torch.zeros_like, (old_log_prob, rollout_log_prob)),
-        with_one_token(response_mask),
+    # One token a row, to learn the metrics' names. The responses may have no length at all.
+    shape = (len(response_mask), 1)
+    log_probs = old_log_prob.new_zeros(shape), rollout_log_prob.new_zeros(shape)
+    options_without_collective = options | {NORMALISE: False}
+    weights, _, metrics = upstream(
+        *log_probs, response_mask.new_ones(shape), **options_without_collective
     )
-    weights, _, metrics = upstream(*pretend, **options | {NORMALISE: False})
     metrics = all_absent(metrics)
     if weights is not None:
-        zeros = weights.batch["rollout_is_weights"].zero_()
+        zeros = weights.batch["rollout_is_weights"].new_zeros(response_mask.shape)
+        weights.batch["rollout_is_weights"] = zeros
         if options.get(NORMALISE):
             metrics["rollout_corr/rollout_is_batch_norm_factor"] = ABSENT
             if torch.distributed.is_available() and torch.distributed.is_initialized():

@@ -22,7 +22,7 @@ _OF_RESPONSES = ("critic/score/", "critic/rewards/", "response_length_non_aborte
 @PATCH.wraps("verl.trainer.ppo.metric_utils", "compute_data_metrics")
 def describe_what_exists(upstream: Upstream, batch: Any, *args: Any, **kwargs: Any) -> Any:
     try:
-        return upstream(batch, *args, **kwargs)
+        return _mark_unobserved(upstream(batch, *args, **kwargs), batch)
     except (RuntimeError, ValueError):
         if len(batch) == 0:
             return all_absent(upstream(_one_row_like(batch), *args, **kwargs))
@@ -31,16 +31,27 @@ def describe_what_exists(upstream: Upstream, batch: Any, *args: Any, **kwargs: A
         all_aborted, all_masked = not responses.any(), not mask.any()
         if not (all_aborted or all_masked):
             raise
-    # Lend upstream one token, then take back all that came of it.
+    # Run upstream with one token unmasked, then mark all that came of that token as absent.
     if all_aborted:
         responses[0, 0] = 1
-    pretend = with_tensors(batch, attention_mask=attention, response_mask=with_one_token(mask))
-    metrics = upstream(pretend, *args, **kwargs)
+    with_token = with_tensors(batch, attention_mask=attention, response_mask=with_one_token(mask))
+    metrics = upstream(with_token, *args, **kwargs)
     unobserved = _OF_TOKENS + (_OF_RESPONSES if all_aborted else ())
     metrics |= {key: ABSENT for key in metrics if key.startswith(unobserved)}
     if all_aborted:
         metrics |= {key: 0.0 for key in metrics if key.startswith("response_length/")}
         metrics["response/aborted_ratio"] = 1.0
+    return metrics
+
+
+def _mark_unobserved(metrics: dict[str, Any], batch: Any) -> dict[str, Any]:
+    """From 0.8.0, upstream gives a plain NaN here, which an aggregator takes for a real one."""
+    unobserved: tuple[str, ...] = (
+        _OF_RESPONSES if metrics.get("response/aborted_ratio") == 1 else ()
+    )
+    if math.isnan(metrics.get("critic/returns/mean", 0)) and not batch.batch["response_mask"].any():
+        unobserved += _OF_TOKENS
+    metrics.update({key: ABSENT for key in metrics if key.startswith(unobserved)})
     return metrics
 
 

@@ -30,14 +30,31 @@ def train_through_padding(
             raise
     import torch
 
-    pretend = replaced(dividing_by_one(data), response_mask=with_one_token(data["response_mask"]))
-    loss, metrics = upstream(config, distillation_config, model_output, pretend)
+    data = _with_room_for_a_token(dividing_by_one(data))
+    with_token = replaced(data, response_mask=with_one_token(data["response_mask"]))
+    loss, metrics = upstream(config, distillation_config, model_output, with_token)
     # The graph stays, because the peers wait for this rank in their backward pass.
     return torch.where(torch.zeros_like(loss, dtype=torch.bool), loss, 0.0), all_absent(metrics)
 
 
+def _with_room_for_a_token(data: Any) -> Any:
+    """Pad the responses to a length of one, if all of them have none."""
+    import torch
+
+    if flat(data["response_mask"]).numel():
+        return data
+    per_token = ["response_mask", "old_log_probs", "rollout_is_weights"]
+    fields: dict[str, Any] = {"max_response_len": 1}
+    if not data["prompts"].is_nested:
+        per_token.append("responses")
+        fields["attention_mask"] = torch.nn.functional.pad(data["attention_mask"], (0, 1))
+    for name in set(per_token).intersection(data.keys()):
+        fields[name] = flat(data[name]).new_zeros(len(data), 1)
+    return replaced(data, **fields)
+
+
 @PATCH.wraps(_LOSSES, "distillation_ppo_loss")
-def leave_no_trace(
+def keep_the_previous_counts(
     upstream: Upstream,
     config: Any,
     distillation_config: Any,

@@ -1,17 +1,22 @@
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from shimkit.patches.verl._absent import all_absent
-from shimkit.patches.verl._padding import ask_later, flat
+from shimkit.patches.verl._padding import copy_flag_to_host, flat
+from shimkit.patches.verl.metric_aggregation import PATCH as AGGREGATION
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 _LOSSES = "verl.workers.utils.losses"
+_ALGORITHMS = "verl.trainer.ppo.core_algos"
 
 PATCH = Patch(
     "verl-loss-metrics",
     topic="metrics",
-    symptom="Padding micro-batches dilute ppo_kl, the clip fractions and critic/vpred_mean.",
+    symptom="Wholly masked micro-batches dilute ppo_kl, the clip fractions and critic/vpred_mean.",
     cause="A mean over no tokens is reported as zero.",
-    cure="Reports such a micro-batch's metrics as absent. The loss stays as it is.",
+    cure="Reports such a micro-batch's metrics as absent. The loss stays as it is. Needs "
+    "verl-metric-aggregation.",
     window=Window("0.7.1", fault_is_older=True),
 )
 
@@ -21,9 +26,24 @@ PATCH = Patch(
 def observe_nothing(
     upstream: Upstream, config: Any, model_output: Any, data: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    has_tokens = flat(data["response_mask"]).any()
-    surely_has_tokens = ask_later(has_tokens)
-    loss, metrics = upstream(config, model_output, data, *args, **kwargs)
+    run = functools.partial(upstream, config, model_output, data, *args, **kwargs)
+    return _absent_without_tokens(run, data["response_mask"])
+
+
+# In bypass mode, these get the mask that rejection sampling has left.
+@PATCH.wraps(_ALGORITHMS, "compute_policy_loss_vanilla")
+@PATCH.wraps(_ALGORITHMS, "compute_policy_loss_reinforce")
+def observe_nothing_after_rejection(upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+    mask = args[3] if len(args) > 3 else kwargs["response_mask"]
+    return _absent_without_tokens(functools.partial(upstream, *args, **kwargs), mask)
+
+
+def _absent_without_tokens(run_loss: Callable[[], Any], mask: Any) -> Any:
+    if not AGGREGATION.is_applied:  # Nothing else can read the placeholder.
+        return run_loss()
+    has_tokens = flat(mask).any()
+    surely_has_tokens = copy_flag_to_host(has_tokens)
+    loss, metrics = run_loss()
     return loss, metrics if surely_has_tokens() or has_tokens else all_absent(metrics)
 
 

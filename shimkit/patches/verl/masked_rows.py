@@ -1,8 +1,9 @@
 from typing import Any
 
 from shimkit.patches.verl._absent import all_absent
-from shimkit.patches.verl._padding import ask_later, with_one_token
+from shimkit.patches.verl._padding import copy_flag_to_host, with_one_token
 from shimkit.patches.verl._rollout import CORRECT, MODULE, NORMALISE, named_options
+from shimkit.patches.verl.metric_aggregation import PATCH as AGGREGATION
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
@@ -25,7 +26,7 @@ def correction_metrics(
     **kwargs: Any,
 ) -> Any:
     tensors, real = (old_log_prob, rollout_log_prob, response_mask), response_mask.any(-1).bool()
-    all_real = ask_later(real.all())
+    all_real = copy_flag_to_host(real.all())
     weights, mask, metrics = upstream(*tensors, *args, **kwargs)
     if not all_real() and real.any():
         options = named_options(args, kwargs) | {NORMALISE: False}
@@ -38,7 +39,7 @@ def off_policy_metrics(
     upstream: Upstream, old_log_prob: Any, rollout_log_prob: Any, response_mask: Any
 ) -> Any:
     tensors, real = (old_log_prob, rollout_log_prob, response_mask), response_mask.any(-1).bool()
-    all_real = ask_later(real.all())
+    all_real = copy_flag_to_host(real.all())
     try:
         metrics = upstream(*tensors)
     except AssertionError:
@@ -54,7 +55,9 @@ def variance_metrics(upstream: Upstream, batch: Any, *args: Any, **kwargs: Any) 
     # This runs in the trainer, on the host. Without its inputs, upstream returns nothing.
     if not metrics or (real := batch.batch["response_mask"].any(-1).bool()).all():
         return metrics
-    return upstream(batch.select_idxs(real), *args, **kwargs) if real.any() else all_absent(metrics)
+    if real.any():
+        return upstream(batch.select_idxs(real), *args, **kwargs)
+    return all_absent(metrics) if AGGREGATION.is_applied else metrics
 
 
 @PATCH.reproducer

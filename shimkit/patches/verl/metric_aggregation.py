@@ -1,3 +1,5 @@
+import copy
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -5,13 +7,17 @@ from shimkit.patches.verl._absent import ABSENT, is_absent
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 _METRICS = "verl.utils.metric.utils"
+_TRAINER_V1 = "verl.trainer.ppo.v1.utils"
+_FULLY_ASYNC = "verl.experimental.fully_async_policy.detach_utils"
+_ZERO_WITHOUT_TOKENS = ("loss", "/grad_norm", "actor/entropy")
 
 PATCH = Patch(
     "verl-metric-aggregation",
     topic="metrics",
     symptom="Aggregating a metric raises ValueError when a rank or a batch observed nothing.",
     cause="The reductions need equal counts on all ranks, and at least one value.",
-    cure="Reduces over the observations that exist, and gives NaN if there are none.",
+    cure="Reduces over the observations that exist, in the workers and in the trainers' "
+    "aggregators, and gives NaN if there are none.",
     window=Window("0.7.1", fault_is_older=True),
     upstream="https://github.com/verl-project/verl/pull/7887",
 )
@@ -38,10 +44,46 @@ def pool_ranks(upstream: Upstream, cls: Any, metric_lists: list[Any]) -> Any:
 
 @PATCH.wraps(_METRICS, "reduce_metrics")
 def reduce_what_exists(upstream: Upstream, metrics: dict[str, Any]) -> Any:
+    unobserved = [key for key, values in metrics.items() if is_absent(values)]
     for key, values in metrics.items():
         if isinstance(values, list | tuple) and _has_gaps(values):
-            metrics[key] = [value for value in _leaves(values) if not is_absent(value)] or [ABSENT]
-    return upstream(metrics)
+            metrics[key] = [value for value in _leaves(values) if not is_absent(value)]
+            if not metrics[key]:
+                metrics[key] = ABSENT
+                unobserved.append(key)
+    reduced = upstream(metrics)
+    reduced.update(dict.fromkeys(unobserved, ABSENT))  # NumPy may turn it into a plain NaN.
+    return reduced
+
+
+@PATCH.wraps(_TRAINER_V1, "MetricsAggregator._aggregate_single_metric", optional=True)
+@PATCH.wraps(_FULLY_ASYNC, "MetricsAggregator._aggregate_single_metric", optional=True)
+def skip_absent_sub_steps(upstream: Upstream, self: Any, metric_name: str, values: Any) -> Any:
+    observed = [not is_absent(value) for value in values]
+    if values and not any(observed):
+        return ABSENT
+    if metric_name.endswith(_ZERO_WITHOUT_TOKENS):
+        observed = _sub_steps_with_tokens(self, metric_name, values) or observed
+    if all(observed):
+        return upstream(self, metric_name, values)
+    aggregator = copy.copy(self)  # Its weights have to line up with the values that are left.
+    if hasattr(self, "metric_weights"):
+        weights = itertools.compress(self.metric_weights[metric_name], observed)
+        aggregator.metric_weights = {metric_name: list(weights)}
+    elif len(self.sample_counts) == len(values):
+        aggregator.sample_counts = list(itertools.compress(self.sample_counts, observed))
+    return upstream(aggregator, metric_name, list(itertools.compress(values, observed)))
+
+
+def _sub_steps_with_tokens(aggregator: Any, metric_name: str, values: Any) -> list[bool]:
+    """A loss over no tokens is zero, and a mean of the same sub-step shows that it had none."""
+    mean = "critic/vpred_mean" if metric_name.startswith("critic/") else "actor/ppo_kl"
+    means = aggregator.metric_values.get(mean, ())
+    if len(means) != len(values):
+        return []
+    pairs = zip(values, means, strict=True)
+    kept = [not is_absent(value) and not (value == 0 and is_absent(mean)) for value, mean in pairs]
+    return kept if any(kept) else []
 
 
 def _has_gaps(values: Any) -> bool:

@@ -7,8 +7,8 @@ from shimkit.patching import Patch, Seen, Upstream, Window
 PATCH = Patch(
     "verl-zero-loss",
     topic="metrics",
-    symptom="A mini-batch of only padding gives a NaN loss and NaN gradients. Up to 0.8.0, one "
-    "such micro-batch does so in the critic.",
+    symptom="A mini-batch of only padding gives a NaN loss. Up to 0.8.0, one such "
+    "micro-batch does so in the critic.",
     cause="The sum over no tokens is divided by their number.",
     cure="Divides by one instead of zero, so that the loss is zero.",
     window=Window("0.7.1", fault_is_older=True),

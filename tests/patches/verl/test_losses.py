@@ -11,9 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from verl.trainer.ppo import core_algos
+from verl.utils import metric
+from verl.utils.py_functional import append_to_dict
 
 from shimkit._rigs import verl_samples
-from shimkit._rigs.verl_samples import PADDING
+from shimkit._rigs.verl_samples import NO_RESPONSE, PADDING
 from shimkit.patches.verl._absent import is_absent
 from support.patches import switched
 from support.verl_losses import (
@@ -56,6 +58,39 @@ def test_a_mini_batch_of_only_padding_has_zero_loss_and_no_means(loss):
 def test_a_padding_micro_batch_changes_no_policy_loss(mode):
     real, padded = (Loss("ppo", mode).accumulate(each) for each in ([[0]], [[0], [PADDING]]))
     assert padded == real
+
+
+@pytest.mark.parametrize("nested", LAYOUTS)
+@pytest.mark.parametrize("loss", [*PLAIN[-4:-1], *DISTILLATION[:2], *DISTILLATION[-2:]], ids=repr)
+def test_responses_of_length_zero_change_nothing(loss, nested):
+    assert loss.accumulate([[0], [NO_RESPONSE] * 2], nested) == loss.accumulate([[0]], nested)
+
+
+@pytest.mark.parametrize("loss_type", ["ppo_clip", "reinforce"])
+def test_a_micro_batch_that_rejection_sampling_masks_is_absent_from_ppo_kl(loss_type):
+    options = {"rollout_rs": "seq_mean_k1", "rollout_rs_threshold": "0.1_10"}
+    loss = Loss("ppo", "bypass_mode", options=options | {"loss_type": loss_type})
+
+    def reduced(*shifts):
+        callback, metrics = loss.callback(), {}
+        for shift in shifts:
+            inputs = loss.inputs(verl_samples.weights(), callback, [0])
+            inputs["data"]["old_log_probs"].sub_(shift)
+            append_to_dict(metrics, callback(**inputs)[1])
+        return metric.reduce_metrics(metrics)
+
+    with switched(off=["all"]):
+        kept, diluted = reduced(0), reduced(0, 9)
+    assert diluted["actor/ppo_kl"] == kept["actor/ppo_kl"] / 2 != 0
+    assert reduced(0, 9)["actor/ppo_kl"] == kept["actor/ppo_kl"]
+    assert reduced(0, 9)["rollout_corr/rollout_rs_seq_masked_fraction"] == 0.5
+
+
+def test_no_placeholder_is_made_for_a_reduction_that_cannot_read_it():
+    with switched(off=["all"]):
+        expected = Loss("ppo").accumulate([[0], [PADDING]])
+    with switched(off=["verl-metric-aggregation"]):
+        assert Loss("ppo").accumulate([[0], [PADDING]]) == expected
 
 
 @st.composite

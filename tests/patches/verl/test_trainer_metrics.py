@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from verl.trainer.ppo import metric_utils, rollout_corr_helper
+from verl.trainer.ppo import core_algos, metric_utils, ray_trainer, rollout_corr_helper
 from verl.utils.debug import metrics as debug
 
 from shimkit._rigs.verl_samples import PADDING, PROMPT, proto
@@ -64,6 +64,37 @@ def test_masked_rows_leave_the_weights_and_the_mask_alone():
         weights, mask, _ = corrected()
     assert (corrected()[0].batch == weights.batch).all()
     assert torch.equal(corrected()[1], mask)
+
+
+def penalised(samples):
+    controller = core_algos.AdaptiveKLController(0.1, target_kl=0.3, horizon=10)
+    batch, metrics = ray_trainer.apply_kl_penalty(proto(samples), controller, kl_penalty="abs")
+    return controller.value, metrics, batch.batch["token_level_rewards"].tolist()
+
+
+@settings(max_examples=15)
+@given(samples=MIXED)
+def test_padding_rows_move_neither_the_kl_coefficient_nor_a_reward(samples):
+    with switched(off=["all"]):
+        coefficient, metrics, _ = penalised([sample for sample in samples if sample != PADDING])
+        rewards = penalised(samples)[2]
+    assert coefficient != 0.1
+    assert penalised(samples) == (coefficient, metrics, rewards)
+
+
+def test_only_padding_leaves_the_kl_coefficient_as_it_was():
+    coefficient, metrics, _ = penalised([PADDING])
+    assert coefficient == metrics["actor/reward_kl_penalty_coeff"] == 0.1
+    assert math.isnan(metrics["actor/reward_kl_penalty"])
+
+
+def test_a_wholly_masked_real_row_keeps_its_score_and_adds_no_token():
+    batch = proto([0, 1])
+    scores = metric_utils.compute_data_metrics(batch)["critic/score/mean"]
+    batch.batch["response_mask"][1] = 0
+    masked, alone = (metric_utils.compute_data_metrics(each) for each in (batch, proto([0])))
+    assert masked["critic/score/mean"] == scores != alone["critic/score/mean"]
+    assert masked["critic/advantages/mean"] == alone["critic/advantages/mean"]
 
 
 def aborted(samples, rows=slice(None)):

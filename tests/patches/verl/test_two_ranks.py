@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shimkit._rigs.verl_samples import PADDING
+from shimkit._rigs.verl_sft import validation_losses
 from shimkit._rigs.verl_worker import in_a_process_group, train
 from support.patches import switched
 from support.verl_losses import (
@@ -85,3 +86,12 @@ def test_a_padding_mini_batch_neither_poisons_nor_dilutes_the_step(loss):
     with_padding = step(loss, [[0, PADDING], [1, PADDING]], mini_batches=2)
     assert_same(with_padding, step(loss, [[0], [1]]))
     assert not any(with_padding.gradients[1])
+
+
+def test_masked_batches_anywhere_leave_the_validation_loss_of_sft_alone():
+    with switched(off=["all"]):
+        (expected,) = validation_losses([0, 1])
+    healthy, padded, nothing = validation_losses([0, 1], [PADDING, 0, PADDING, 1], [PADDING])
+    assert healthy == expected
+    assert padded == close_to(expected)
+    assert math.isnan(nothing)
