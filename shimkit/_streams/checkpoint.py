@@ -1,66 +1,99 @@
 """Moves marks between a running pipeline and a checkpoint. See docs/checkpoints.md.
 
 Upstream rejects an unknown nested key but ignores an unknown top-level one. So a checkpoint holds
-upstream's state untouched, and all marks under one key beside it.
+upstream's state untouched, and a list of all marks under one key beside it.
 """
 
 import json
-from collections.abc import Callable
-from typing import Any
+import logging
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypedDict, get_args, get_origin, get_type_hints, is_typeddict
 
 from shimkit._core.patch import Patch, Upstream
-from shimkit._streams.cursor import PREFIX, Mark, is_mark_key
-from shimkit._streams.pipeline import MODULE, State, nodes
+from shimkit._streams import marks
+from shimkit._streams.marks import Mark, State
+from shimkit._streams.pipeline import MODULE, nodes
 
 KEY = "shimkit"
 FORMAT = 1
 
 _PLANNER = "torch.distributed.checkpoint.default_planner"
-_Found = list[dict[str, Any]]
-_markers: dict[Patch, Callable[[Any], bool]] = {}
+_logger = logging.getLogger("shimkit")
+
+_Path = list[str | int]
 
 
-def keep_marks(patch: Patch, may_mark: Callable[[Any], bool]) -> None:
-    """Have checkpoints keep the marks that `patch` sets in pipelines with such a node.
+class _RequiredFields(TypedDict):
+    path: _Path
+    key: str
+    mark: Mark
 
-    Several patches declare the same wrappers, which run once for all of them.
+
+class _Entry(_RequiredFields, total=False):
+    """One mark in a checkpoint. shimkit 0.1.0 wrote no `position`."""
+
+    position: int
+
+
+class _Marker(NamedTuple):
+    may_mark: Callable[[Any], bool]
+    record: type
+
+
+_markers: dict[Patch, _Marker] = {}
+
+
+def keep_marks(patch: Patch, may_mark: Callable[[Any], bool], record: type = dict) -> None:
+    """Have checkpoints keep the marks that `patch` sets in pipelines with a node that `may_mark`.
+
+    A loaded mark must have the fields of `record`, a `TypedDict`. Several patches declare the same
+    wrappers, which run once for all of them.
     """
-    _markers[patch] = may_mark
-    patch.wraps(MODULE, "IterableDataset.state_dict")(_save)
-    patch.wraps(MODULE, "IterableDataset.load_state_dict")(_load)
+    _markers[patch] = _Marker(may_mark, record)
+    # These keep states and hand them out again, which they must do in the running pipeline's form.
+    inner = ("datasets-pending-state", "datasets-resume-epoch")
+    patch.wraps(MODULE, "IterableDataset.state_dict", outside=inner)(_save)
+    patch.wraps(MODULE, "IterableDataset.load_state_dict", outside=inner)(_load)
     patch.wraps(MODULE, "_BaseExamplesIterable.load_state_dict")(_load_node)
     patch.wraps(_PLANNER, "DefaultLoadPlanner.set_up_planner")(_let_our_key_be_absent)
 
 
 def _save(upstream: Upstream, self: Any) -> State:
     state: State = upstream(self)
-    if KEY in state:
+    if KEY in state:  # Loaded while no patch that marks was on, and not read since.
         return state
-    found: _Found = []
-    plain: State = _without_marks(state, [], found)
-    tests = [may_mark for patch, may_mark in _markers.items() if patch.is_applied]
-    if not (found or any(test(node) for node in nodes(self._ex_iterable) for test in tests)):
+    plain, entries = take_marks_out(state)
+    tests = [marker.may_mark for patch, marker in _markers.items() if patch.is_applied]
+    if not (entries or any(test(node) for node in nodes(self._ex_iterable) for test in tests)):
         return plain
+    for entry in entries:
+        if entry["path"]:  # A mark at the top is about the whole pass, and not about a position.
+            entry["position"] = _checksum(_follow(plain, entry["path"]))
     # One string, present from the start: torch.distributed.checkpoint loads only the keys that a
     # fresh state has.
-    marks = json.dumps(found, default=lambda array: array.tolist())
-    return plain | {KEY: {"format": FORMAT, "marks": marks}}
+    return plain | {KEY: {"format": FORMAT, "marks": marks.to_json(entries)}}
 
 
 def _load(upstream: Upstream, self: Any, state_dict: State) -> Any:
-    if not state_dict or KEY not in state_dict:
+    if not state_dict:
         return upstream(self, state_dict)
+    state, inline = take_marks_out({key: state_dict[key] for key in state_dict if key != KEY})
+    if KEY not in state_dict:
+        # Saved in mid-pass just after the patches were disabled. But marks as text may have been
+        # carried through a run without shimkit, and be stale.
+        fresh = [e for e in inline if not marks.has_marks_as_text(_follow(state_dict, e["path"]))]
+        return upstream(self, _with_marks(state, fresh))
     version = state_dict[KEY].get("format") if isinstance(state_dict[KEY], dict) else None
     if version != FORMAT:
         raise ValueError(
             f"this checkpoint has shimkit format {version!r}, and this shimkit reads format "
             f"{FORMAT}. Upgrade shimkit, or drop the state's {KEY!r} key to resume inexactly."
         )
-    state = _without_marks({key: state_dict[key] for key in state_dict if key != KEY}, [], [])
     try:
-        found = json.loads(state_dict[KEY]["marks"], object_hook=_revive)
-        _put_back(state, [entry for entry in found if _is_kept(entry["key"])])
-    except (LookupError, TypeError, ValueError) as error:
+        entries = json.loads(state_dict[KEY]["marks"], object_hook=_read_inner_marks)
+        _with_marks(state, entries)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(
             f"the {KEY!r} entry of this checkpoint is damaged, or belongs to another state "
             f"({error!r}). Drop that key to resume inexactly."
@@ -68,11 +101,24 @@ def _load(upstream: Upstream, self: Any, state_dict: State) -> Any:
     return upstream(self, state)
 
 
+def _with_marks(state: State, entries: list[_Entry]) -> State:
+    for entry in [entry for entry in entries if _applies(entry, state)]:
+        holder, new = _follow(state, entry["path"]), {entry["key"]: entry["mark"]}
+        if entry["path"]:
+            marks.attach_marks_as_text(holder, marks.read_marks(holder) | new)
+        else:
+            holder.update(new)
+    return state
+
+
 def _load_node(upstream: Upstream, self: Any, state_dict: State) -> Any:
-    found: _Found = []
-    upstream(self, _without_marks(state_dict, [], found))
-    _drop_marks(self._state_dict)
-    _put_back(self._state_dict, found)
+    """Upstream rejects a key that the node's own state lacks, so marks go around it."""
+    plain, entries = take_marks_out(state_dict)
+    upstream(self, plain)
+    for entry in entries:
+        if _marker_of(entry["key"]):
+            holder = _follow(self._state_dict, entry["path"])
+            marks.attach_marks(holder, marks.read_marks(holder) | {entry["key"]: entry["mark"]})
     return self._state_dict
 
 
@@ -90,45 +136,89 @@ def _let_our_key_be_absent(upstream: Upstream, self: Any, *args: Any, **kwargs: 
     return result
 
 
-def _is_kept(key: str) -> bool:
-    """Say whether the mark's patch is on. Otherwise the mark would go stale as the stream moves."""
-    return any(key.startswith(f"{PREFIX}{patch.id}/") and patch.is_applied for patch in _markers)
+def _marker_of(key: str) -> _Marker | None:
+    """Return None if the mark's patch is off: the mark would go stale as the stream moves."""
+    for patch, marker in _markers.items():
+        if patch.is_applied and key.startswith(f"{marks.PREFIX}{patch.id}/"):
+            return marker
+    return None
 
 
-def _revive(entry: State) -> State:
-    """Restore the marks inside the earlier states that a mark holds."""
-    kept = {key: value for key, value in entry.items() if not is_mark_key(key) or _is_kept(key)}
-    return {key: Mark(v) if v and is_mark_key(key) else v for key, v in kept.items()}
+def _applies(entry: _Entry, state: State) -> bool:
+    if not _is_usable(entry["key"], entry["mark"]):
+        return False
+    if "position" in entry and entry["position"] != _checksum(_follow(state, entry["path"])):
+        report_edited_position()
+        return False
+    return True
 
 
-def _without_marks(state: Any, path: list[str | int], found: _Found) -> Any:
-    if isinstance(state, list):
-        return [_without_marks(item, [*path, index], found) for index, item in enumerate(state)]
-    if not isinstance(state, dict):
-        return state
-    plain = {}
-    for key, value in state.items():
-        if not is_mark_key(key):
-            is_nested = isinstance(value, dict | list)
-            plain[key] = _without_marks(value, [*path, key], found) if is_nested else value
-        elif value is not None:
-            found.append({"path": path, "key": key, "mark": value})
-    return plain
+def report_edited_position() -> None:
+    _logger.warning("the position in this checkpoint was edited: going on from the edited one")
 
 
-def _put_back(state: State, found: _Found) -> None:
-    for entry in found:
-        holder = state
-        for step in entry["path"]:
-            holder = holder[step]
-        holder[entry["key"]] = Mark(entry["mark"])
+def _read_inner_marks(fields: State) -> State:
+    """Check the marks inside the earlier states that a mark holds."""
+    return {k: v for k, v in fields.items() if not marks.is_mark_key(k) or (v and _is_usable(k, v))}
 
 
-def _drop_marks(state: Any) -> None:
-    if isinstance(state, dict):
-        for key in list(filter(is_mark_key, state)):
-            del state[key]
-        state = list(state.values())
-    if isinstance(state, list):
-        for item in state:
-            _drop_marks(item)
+def _is_usable(key: str, mark: Mark) -> bool:
+    marker = _marker_of(key)
+    if marker:
+        _check_fields(mark, marker.record, key)
+    return marker is not None
+
+
+def _check_fields(value: Any, expected: Any, name: str) -> None:
+    kind = dict if is_typeddict(expected) else get_origin(expected) or expected
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} is {value!r}, where {kind.__name__} was expected")
+    if kind is list:
+        for item in value:
+            _check_fields(item, get_args(expected)[0], name)
+    elif is_typeddict(expected):
+        for field, field_type in get_type_hints(expected).items():
+            if field not in value:
+                raise ValueError(f"{name} lacks the field {field!r}")
+            _check_fields(value[field], field_type, f"{name}.{field}")
+
+
+def take_marks_out(state: State) -> tuple[State, list[_Entry]]:
+    """Return a copy of `state` as upstream would have it, and the marks that were in it."""
+    entries: list[_Entry] = []
+
+    def copy_plain(part: Any, path: _Path) -> Any:
+        if isinstance(part, list):
+            return [copy_plain(item, [*path, index]) for index, item in enumerate(part)]
+        if not isinstance(part, dict):
+            return part
+        if marks.may_have_marks(part):
+            found = marks.read_marks(part)
+            entries.extend({"path": path, "key": key, "mark": found[key]} for key in found)
+            part = marks.without_marks(part)
+        return {
+            key: copy_plain(value, [*path, key]) if isinstance(value, dict | list) else value
+            for key, value in part.items()
+        }
+
+    return copy_plain(state, []), entries
+
+
+def _follow(state: Any, path: _Path) -> Any:
+    for step in path:
+        state = state[step]
+    return state
+
+
+def _checksum(state: State) -> int:
+    """Sum up a position, so that an edit shows and a trip through any file format does not."""
+    return zlib.crc32(" ".join(sorted(_counters(state, ""))).encode())
+
+
+def _counters(state: Any, path: str) -> Iterator[str]:
+    for key, value in state.items() if isinstance(state, dict) else enumerate(state):
+        if isinstance(value, dict | list | tuple):
+            if key != "bit_generator_state":
+                yield from _counters(value, f"{path}/{key}")
+        elif hasattr(value, "__index__") and getattr(value, "ndim", 0) == 0 and value:
+            yield f"{path}/{key}={int(value)}"

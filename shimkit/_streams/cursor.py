@@ -1,7 +1,7 @@
-"""A mark is what a patch has to remember about one node, beyond upstream's state.
+"""A cursor follows one running node, and makes its mark whenever the state is saved.
 
-In a running pipeline it sits in the node's own state dict. So when a node further up takes a
-snapshot of its input, or goes back to one, the mark goes along.
+Each mark holds an earlier state of the node's input, and says how far to go on from there. To
+resume, the cursor rewinds the input to that state, and the node reads up to where it was.
 """
 
 import copy
@@ -9,67 +9,92 @@ import itertools
 import operator
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
-from shimkit._streams.pipeline import State, nodes_sharing_state, relink
+from shimkit._streams import marks
+from shimkit._streams.marks import Mark, State
+from shimkit._streams.pipeline import CONCATENATION, nodes_sharing_state, relink
 
-PREFIX = "shimkit/"
-
-
-class Mark(dict[str, Any]):
-    """Never changed once made, so upstream's frequent deep copies can share it."""
-
-    def __deepcopy__(self, memo: object) -> "Mark":
-        return self
+_M = TypeVar("_M", bound=Mark)
+_SCALARS = frozenset({int, str, bool, float, type(None)})
 
 
-def is_mark_key(key: object) -> bool:
-    return isinstance(key, str) and key.startswith(PREFIX)
-
-
-class Cursor:
-    """The live form of a mark. Any copy of the state holds a `Mark` in its place."""
+class Cursor(Generic[_M]):
+    """Subclasses define `mark`. `loaded` is the mark that the pass resumes from, if any."""
 
     def __init__(self, patch_id: str, node: Any) -> None:
         self.node = node
         # Nodes that share a dict are told apart by how far they stand above its owner.
         self._height = len(nodes_sharing_state(node)) - 1
-        self._key = f"{PREFIX}{patch_id}/{self._height}"
-        self.loaded: Mark | None = copy.deepcopy(node._state_dict.get(self._key))
+        self._key = f"{marks.PREFIX}{patch_id}/{self._height}"
+        self._last_input_state: State | None = None
+        self.loaded = cast("_M | None", marks.read_marks(node._state_dict).get(self._key))
 
-    def mark(self) -> Mark | None:
+    def mark(self) -> _M | None:
+        """Return the position now, or None where upstream's state is right as it is.
+
+        A signal handler may save at any moment, also from inside upstream's code.
+        """
         raise NotImplementedError
-
-    def __deepcopy__(self, memo: object) -> Mark | None:
-        return self.mark()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return copy.copy, (self.mark(),)
 
     def publish(self) -> None:
         """Take over from the loaded mark. Until then, a save repeats the position loaded."""
-        self.node._state_dict[self._key] = self
+        state = self.node._state_dict
+        marks.attach_marks(state, marks.attached_marks(state) | {self._key: self.mark})
 
     def input_state(self) -> State:
+        """Return a snapshot of the input, with the marks of the nodes below this one."""
         state = self.node.ex_iterable._state_dict
-        above = self._marks_from_here_up()
-        return copy.deepcopy({key: value for key, value in state.items() if key not in above})
+        if state is self.node._state_dict:
+            below = {k: v for k, v in marks.attached_marks(state).items() if self._is_below(k)}
+            state = marks.without_marks(state) | below
+        self._last_input_state = snapshot = _snapshot(state, self._last_input_state)
+        return cast(State, snapshot)
 
-    def rewind_input(self, state: State) -> None:
-        source, above = self.node.ex_iterable, self._marks_from_here_up()
+    def rewind_input(self, snapshot: State) -> None:
+        source = self.node.ex_iterable
         linked = source._state_dict
+        ours = marks.attached_marks(linked) if linked is self.node._state_dict else {}
         source._init_state_dict()
-        source.load_state_dict(copy.deepcopy(state))
-        for key in [key for key in linked if is_mark_key(key) and key not in above]:
-            del linked[key]
+        source.load_state_dict(copy.deepcopy(snapshot))
+        kept = {key: mark for key, mark in ours.items() if not self._is_below(key)}
+        kept |= marks.attached_marks(source._state_dict)
+        marks.attach_marks(source._state_dict, kept)
         relink(source, linked)
+        marks.attach_marks(linked, kept)
 
-    def _marks_from_here_up(self) -> set[str]:
-        state = self.node._state_dict
-        if state is not self.node.ex_iterable._state_dict:
-            return set()
-        marks = filter(is_mark_key, state)
-        return {key for key in marks if int(key.rpartition("/")[2]) >= self._height}
+    def _is_below(self, key: str) -> bool:
+        return int(key.rpartition("/")[2]) < self._height
+
+
+def _snapshot(state: Any, earlier: Any) -> Any:
+    """Copy a live state, sharing with an `earlier` snapshot the shards that have not moved.
+
+    Without that, a concatenation of 10,000 shards is read 11 times slower.
+    """
+    if isinstance(state, list):
+        is_comparable = isinstance(earlier, list) and len(earlier) == len(state)
+        return list(map(_snapshot, state, earlier if is_comparable else itertools.repeat(None)))
+    if not isinstance(state, dict):
+        return copy.deepcopy(state)
+    if marks.may_have_marks(state):
+        state, found = marks.without_marks(state), marks.read_marks(state)
+    else:
+        found = None
+    copied = dict(state)
+    for key, value in state.items():
+        if type(value) in _SCALARS:
+            continue
+        before = earlier.get(key) if isinstance(earlier, dict) else None
+        if before and key == "ex_iterables" and state.get("type") == CONCATENATION:
+            # The inputs before both positions are finished, and those after both are unread.
+            first, last = sorted((earlier["ex_iterable_idx"], state["ex_iterable_idx"]))
+            moved = slice(first, last + 1)
+            copied[key] = list(before)
+            copied[key][moved] = _snapshot(value[moved], before[moved])
+        else:
+            copied[key] = _snapshot(value, before)
+    return copied | found if found else copied
 
 
 class ItemCounter:

@@ -4,18 +4,23 @@ A node that only passes rows on, such as a formatter or a shuffle, shares its ch
 """
 
 import copy
+import functools
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shimkit._core.patch import Window
+from shimkit._streams.marks import State as State
+from shimkit._streams.marks import read_marks
 
 MODULE = "datasets.iterable_dataset"
 TRACKER = "https://github.com/huggingface/datasets"
+CONCATENATION = "VerticallyConcatenatedMultiSourcesExamplesIterable"
 
-State = dict[str, Any]
-_NOT_POSITIONS = ("epoch", "bit_generator_state")
+_NOT_POSITIONS = ("epoch", "bit_generator_state", "shimkit")
+# What upstream sets on a node as a pass starts, and the links to the node's inputs.
+_PER_PASS = ("_state_dict", "_original_state_dict", "_interleaved", "ex_iterable", "ex_iterables")
 
 
 def since_oldest(last: str = "", fixed: str = "") -> Window:
@@ -55,6 +60,8 @@ def relink(node: Any, linked: State) -> None:
 
 def shallow_copy(node: Any, **attributes: Any) -> Any:
     """Return a copy of `node` to run upstream's code on, with other inputs and the same state."""
+    if isinstance(node, _PassView):
+        attributes = {n: getattr(node, n) for n in _PER_PASS if hasattr(node, n)} | attributes
     duplicate = object.__new__(type(node))
     # One by one: an object whose `__dict__` was touched is slower to read from, on every row.
     for name, value in (vars(node) | attributes).items():
@@ -79,10 +86,20 @@ def is_in_a_worker() -> bool:
 def at_start(state: Any) -> bool:
     """Say whether every position in a state is zero."""
     if isinstance(state, dict):
-        return all(at_start(value) for key, value in state.items() if key not in _NOT_POSITIONS)
+        positions = [value for key, value in state.items() if key not in _NOT_POSITIONS]
+        return at_start(positions) and at_start(list(read_marks(state).values()))
     if isinstance(state, list):
         return all(map(at_start, state))
     return not isinstance(state, int) or state == 0
+
+
+def source_states(state: Any) -> Iterator[State]:
+    """Yield the part of a state that belongs to each source, leaving out steps' own snapshots."""
+    if isinstance(state, dict):
+        if "shard_example_idx" in state:
+            yield state
+        for part in state.get("ex_iterables") or [state.get("examples_iterable")]:
+            yield from source_states(part)
 
 
 def fresh_state(dataset: Any) -> State:
@@ -92,6 +109,41 @@ def fresh_state(dataset: Any) -> State:
     )
     duplicate._prepare_ex_iterable_for_iteration()
     return copy.deepcopy(duplicate._state_dict)  # type: ignore[no-any-return]
+
+
+class _PassView:
+    """A node that shares every attribute with another, except those in `_PER_PASS`."""
+
+    __slots__ = ()
+
+
+def view_nodes(node: Any) -> Any:
+    """Return the tree of nodes for one pass: another pass cannot replace its state dicts.
+
+    Anything else that is set on a node, such as new `probabilities`, shows in its view too.
+    """
+    view: Any = object.__new__(_view_class(node.__class__))
+    # Slots go before the instance dict, so sharing that dict costs no call on a read.
+    view.__dict__ = attributes = node.__dict__
+    if isinstance(node, _PassView):
+        attributes = {name: getattr(node, name) for name in _PER_PASS if hasattr(node, name)}
+    for name in _PER_PASS:
+        if name in attributes:
+            setattr(view, name, attributes[name])
+    if "ex_iterable" in attributes:
+        view.ex_iterable = view_nodes(view.ex_iterable)
+    elif "ex_iterables" in attributes:
+        view.ex_iterables = list(map(view_nodes, view.ex_iterables))
+    return view
+
+
+@functools.cache
+def _view_class(node_class: type) -> type:
+    if issubclass(node_class, _PassView):
+        return node_class
+    # Upstream writes the class's name into the state. A class attribute must stay in sight.
+    slots = [name for name in _PER_PASS if not hasattr(node_class, name)]
+    return type(node_class.__name__, (node_class, _PassView), {"__slots__": slots})
 
 
 def copy_nodes(node: Any) -> Any:

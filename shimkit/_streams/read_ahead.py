@@ -1,12 +1,18 @@
-"""The cure for a formatter that reads a table ahead: remember how far into the table it is."""
+"""Resumes inside a table that a formatter has read ahead.
+
+A formatter takes a table of, say, 1,000 rows, and hands them on one by one. After 5 of them,
+upstream's state already says 1,000. The mark holds the input's state from before the table, and the
+number 5. A resume reads the table again and drops those rows.
+"""
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 from shimkit._core.patch import Patch, Upstream
-from shimkit._streams.checkpoint import keep_marks
-from shimkit._streams.cursor import Cursor, ItemCounter, Mark
+from shimkit._streams.checkpoint import keep_marks, report_edited_position
+from shimkit._streams.cursor import Cursor, ItemCounter
 from shimkit._streams.pipeline import (
     MODULE,
     State,
@@ -14,12 +20,21 @@ from shimkit._streams.pipeline import (
     is_a,
     nodes,
     shallow_copy,
+    source_states,
 )
 
 # Small tables share a snapshot of the input, which costs as much as many rows do.
 _ROWS_PER_SNAPSHOT = 256
 
-_Test = Callable[[Any], bool]
+_NodeTest = Callable[[Any], bool]
+_owning_patches: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+
+
+class TableMark(TypedDict):
+    """A state of the input from before the current table, and the rows handed on since."""
+
+    input: State
+    rows: int
 
 
 def may_read_ahead(node: Any) -> bool:
@@ -34,10 +49,11 @@ def may_read_ahead(node: Any) -> bool:
 
 
 def owning_patch(formatter: Any) -> str:
-    return getattr(formatter, "_shimkit_patch", "")
+    """Return the id of the patch that follows this formatter for the step above it, if any."""
+    return _owning_patches.get(formatter, "")
 
 
-def count_rows(patch: Patch, *, is_ours: _Test, may_mark: _Test) -> None:
+def count_rows(patch: Patch, *, is_ours: _NodeTest, may_mark: _NodeTest) -> None:
     """Declare the wrappers that mark the position of each formatter that `is_ours`."""
 
     @patch.wraps(MODULE, "FormattedExamplesIterable.__iter__")
@@ -46,7 +62,7 @@ def count_rows(patch: Patch, *, is_ours: _Test, may_mark: _Test) -> None:
             return flatten(_rows(patch.id, upstream, self))
         return upstream(self)
 
-    keep_marks(patch, may_mark)
+    keep_marks(patch, may_mark, TableMark)
 
 
 def follow_read_ahead(patch: Patch, step_class: str) -> None:
@@ -56,9 +72,9 @@ def follow_read_ahead(patch: Patch, step_class: str) -> None:
         return type(step).__name__ == step_class and may_read_ahead(step.ex_iterable)
 
     @patch.wraps(MODULE, "MappedExamplesIterable._iter")
-    def claim_formatter(upstream: Upstream, self: Any) -> Any:
+    def own_formatter(upstream: Upstream, self: Any) -> Any:
         if is_at_risk(self):
-            self.ex_iterable._shimkit_patch = patch.id
+            _owning_patches[self.ex_iterable] = patch.id
         return upstream(self)
 
     count_rows(patch, is_ours=lambda node: owning_patch(node) == patch.id, may_mark=is_at_risk)
@@ -66,34 +82,74 @@ def follow_read_ahead(patch: Patch, step_class: str) -> None:
 
 def _rows(patch_id: str, upstream: Upstream, formatter: Any) -> Iterator[Iterable[Any]]:
     cursor = _TableCursor(patch_id, formatter)
-    if cursor.loaded:
-        cursor.rewind_input(cursor.loaded["input"])
-    rows = cursor.handed_on.over(upstream(shallow_copy(formatter, _iter_arrow=cursor.tables)))
-    if cursor.loaded:
-        next(itertools.islice(rows, cursor.loaded["rows"] - 1, None), None)
+    rows = cursor.start(upstream)
+    if loaded := cursor.loaded:
+        position = cursor.input_state()
+        cursor.rewind_input(loaded["input"])
+        next(itertools.islice(rows, loaded["rows"], loaded["rows"]), None)
+        if cursor.has_missed(position):
+            report_edited_position()
+            cursor = _TableCursor(patch_id, formatter)
+            rows = cursor.start(upstream)
+            cursor.rewind_input(position)
     cursor.publish()
     yield rows
 
 
-class _TableCursor(Cursor):
-    """Marks a state of the input from before the current table, and the rows handed on since."""
+class _Snapshot(NamedTuple):
+    rows_before: int
+    input: State
 
+
+class _TableCursor(Cursor[TableMark]):
     def __init__(self, patch_id: str, formatter: Any) -> None:
         super().__init__(patch_id, formatter)
-        self.handed_on = ItemCounter()
-        self._read = 0
-        self._snapshot: tuple[int, State] = (0, {})
+        self._rows_out = ItemCounter()
+        self._rows_in = 0
+        self._snapshot = _Snapshot(0, {})
+        # Stays true if reading fails or is interrupted: the input may have moved all the same.
+        self._is_reading = False
 
-    def tables(self) -> Iterator[Any]:
-        self._snapshot = (0, self.input_state())
-        for key, table in self.node._iter_arrow():
-            self._read += len(table)
-            yield key, table
-            if self._read - self._snapshot[0] >= _ROWS_PER_SNAPSHOT:
-                self._snapshot = (self._read, self.input_state())
+    def start(self, upstream: Upstream) -> Iterator[Any]:
+        return self._rows_out.over(upstream(shallow_copy(self.node, _iter_arrow=self._tables)))
 
-    def mark(self) -> Mark | None:
-        if self.handed_on.count == self._read:
-            return None  # Between tables, upstream's state is right as it is.
+    def mark(self) -> TableMark | None:
+        if self._rows_out.count == self._rows_in and not self._is_reading:
+            return None
         rows_before, state = self._snapshot
-        return Mark(input=state, rows=self.handed_on.count - rows_before)
+        return {"input": state, "rows": self._rows_out.count - rows_before}
+
+    def has_missed(self, position: State) -> bool:
+        """Say whether a replay has ended in another table than the saved one.
+
+        This notices an edit in a checkpoint of shimkit 0.1.0, which has no checksum.
+        """
+        if self._rows_out.count == self._rows_in or _has_own_snapshots(position):
+            return False
+        return list(source_states(position)) != list(source_states(self.input_state()))
+
+    def _tables(self) -> Iterator[Any]:
+        self._snapshot = _Snapshot(0, self.input_state())
+        # A snapshot also copies a list of the inputs, so with many, it is taken less often.
+        interval = max(_ROWS_PER_SNAPSHOT, _most_inputs(self._snapshot.input) // 4)
+        self._is_reading = True
+        for key, table in self.node._iter_arrow():
+            self._rows_in += len(table)
+            self._is_reading = False
+            yield key, table
+            if self._rows_in - self._snapshot.rows_before >= interval:
+                self._snapshot = _Snapshot(self._rows_in, self.input_state())
+            self._is_reading = True
+        self._is_reading = False
+
+
+def _has_own_snapshots(state: State) -> bool:
+    """Such a step reads ahead too, and a replay need not leave its sources where they were."""
+    return "'previous_state" in repr(state)
+
+
+def _most_inputs(state: State) -> int:
+    inputs = state.get("ex_iterables") or [state.get("examples_iterable")]
+    if len(inputs) > _ROWS_PER_SNAPSHOT:
+        return len(inputs)
+    return max([len(inputs), *(_most_inputs(each) for each in inputs if isinstance(each, dict))])

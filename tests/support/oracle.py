@@ -17,6 +17,8 @@ from support.patches import PATCHES, ids_of, switched
 
 EVERYTHING = ids_of("datasets")
 DEFAULTS = [patch_id for patch_id in EVERYTHING if not PATCHES[patch_id].opt_in]
+# These mend the uninterrupted stream, so a resume is compared with the stream that they give.
+ROW_PATCHES = [patch_id for patch_id in DEFAULTS if PATCHES[patch_id].topic == "rows"]
 END = "end"  # A cut after the last item.
 EXHAUSTED = "exhausted"  # A cut after the iterator has said that there is no more.
 
@@ -103,8 +105,7 @@ class Pipeline:
 
     def reference(self):
         """Return the uninterrupted stream, or None if this release cannot run the pipeline."""
-        # The node split is the one patch whose fault is in the uninterrupted stream.
-        with only(["datasets-node-split"]):
+        with only(ROW_PATCHES):
             try:
                 return self.read()[0]
             except Exception:  # noqa: BLE001 - upstream refuses pipelines in many ways

@@ -1,9 +1,9 @@
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 from shimkit._streams.checkpoint import keep_marks
-from shimkit._streams.cursor import Cursor, Mark
-from shimkit._streams.pipeline import MODULE
+from shimkit._streams.cursor import Cursor
+from shimkit._streams.pipeline import MODULE, State
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
@@ -22,7 +22,15 @@ def _gathers_groups(node: Any) -> bool:
     return getattr(node, "is_batch_accumulate_arrow_table_function", False)
 
 
-keep_marks(PATCH, _gathers_groups)
+class GroupMark(TypedDict):
+    """A state of the input, the tables made since, and the pieces used of the next."""
+
+    input: State
+    tables: int
+    pieces: int
+
+
+keep_marks(PATCH, _gathers_groups, GroupMark)
 
 
 @PATCH.wraps(MODULE, "MappedExamplesIterable._iter_arrow")
@@ -32,27 +40,25 @@ def replay_open_group(upstream: Upstream, self: Any, max_chunksize: int | None =
     return _groups(upstream, self, max_chunksize)
 
 
-class _GroupCursor(Cursor):
-    """Marks a state of the input, the tables made since, and the pieces used of the next."""
+class _GroupCursor(Cursor[GroupMark]):
+    position: GroupMark
 
-    position: Mark
-
-    def mark(self) -> Mark:
+    def mark(self) -> GroupMark:
         return self.position
 
 
 def _groups(upstream: Upstream, node: Any, max_chunksize: int | None) -> Iterator[Any]:
     cursor, state = _GroupCursor(PATCH.id, node), node._state_dict
-    start = cursor.loaded or Mark(
+    start = cursor.loaded or GroupMark(
         # Saved without this patch: go on as upstream would.
         input=state["previous_state"] or cursor.input_state(),
         tables=0,
         pieces=state["num_examples_since_previous_state"],
     )
-    state.update(previous_state=None, num_examples_since_previous_state=0)
-    cursor.rewind_input(start["input"])
     cursor.position = start
     cursor.publish()
+    state.update(previous_state=None, num_examples_since_previous_state=0)
+    cursor.rewind_input(start["input"])
 
     anchor, anchor_index, before_table = start["input"], 0, start["input"]
     # Upstream makes one table of finished groups, often empty, for each table that it reads.
@@ -60,7 +66,7 @@ def _groups(upstream: Upstream, node: Any, max_chunksize: int | None) -> Iterato
         pieces = table.to_batches(max_chunksize) if max_chunksize else [table]
         for used, piece in enumerate(pieces, start=1):
             if (index, used) > (start["tables"], start["pieces"]):
-                cursor.position = Mark(input=anchor, tables=index - anchor_index, pieces=used)
+                cursor.position = GroupMark(input=anchor, tables=index - anchor_index, pieces=used)
                 yield key, piece
         # A finished group means that the open one began in the table just read.
         if len(table):

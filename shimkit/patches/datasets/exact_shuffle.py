@@ -2,7 +2,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shimkit._streams.checkpoint import keep_marks
-from shimkit._streams.cursor import PREFIX
+from shimkit._streams.marks import PREFIX, read_marks
 from shimkit._streams.pipeline import (
     MODULE,
     TRACKER,
@@ -11,7 +11,7 @@ from shimkit._streams.pipeline import (
     is_a,
     since_oldest,
 )
-from shimkit._streams.shuffle_replay import ShuffleCursor
+from shimkit._streams.shuffle_replay import ShuffleCursor, ShuffleMark
 from shimkit.patching import Patch, Seen, Upstream
 
 _SHUFFLE = "BufferShuffledExamplesIterable"
@@ -38,7 +38,7 @@ PATCH = Patch(
     probe=saves_nothing_of_its_own,
 )
 
-keep_marks(PATCH, lambda node: is_a(node, _SHUFFLE))
+keep_marks(PATCH, lambda node: is_a(node, _SHUFFLE), ShuffleMark)
 
 
 @PATCH.wraps(MODULE, f"{_SHUFFLE}.__iter__")
@@ -60,7 +60,7 @@ def _row_chunks(upstream: Upstream, shuffle: Any, *, arrow: bool) -> Iterator[It
 
 @PATCH.wraps(MODULE, f"{_SHUFFLE}.load_state_dict")
 def load_without_false_alarm(upstream: Upstream, self: Any, state_dict: State) -> Any:
-    if any(key.startswith(PREFIX + PATCH.id) for key in state_dict):
+    if any(key.startswith(PREFIX + PATCH.id) for key in read_marks(state_dict)):
         self._original_state_dict = state_dict  # Or upstream logs that the buffer is lost.
     return upstream(self, state_dict)
 

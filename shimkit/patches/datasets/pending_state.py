@@ -1,16 +1,23 @@
 import copy
 import inspect
 import os
+import sys
 import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
+from shimkit._streams.checkpoint import take_marks_out
 from shimkit._streams.pipeline import (
     MODULE,
     State,
+    at_start,
     fresh_state,
     is_in_a_worker,
     since_oldest,
+    source_states,
 )
+from shimkit._streams.side_table import SideTable
 from shimkit.patching import Patch, Seen, Upstream
 
 PATCH = Patch(
@@ -23,50 +30,117 @@ PATCH = Patch(
     window=since_oldest(),
 )
 
-# By the dataset's id, as it has to pickle. Weak, as a dropped iterator is no pass; and while an
-# unstarted one lives, so does its dataset.
-_newest_pass: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_is_loader_starting: ContextVar[bool] = ContextVar("shimkit_is_loader_starting", default=False)
 
 
-@PATCH.wraps(MODULE, "IterableDataset.load_state_dict")
+class _Passes:
+    """What has happened to one dataset. Kept beside it, so its pickle and hash do not change."""
+
+    def __init__(self) -> None:
+        self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
+        # The newest iterator, until any pass starts. Weak, as a dropped iterator is no pass.
+        self.unread: Callable[[], Any] = lambda: None
+        self.is_unread_a_loaders = False
+        self.is_starting = False
+        self.started_in_process = 0
+        self.position_at_load: tuple[State, str] | None = None
+
+
+_passes = SideTable(_Passes)
+
+
+@PATCH.wraps(MODULE, "IterableDataset.load_state_dict", outside=("datasets-resume-epoch",))
 def note_load(upstream: Upstream, self: Any, state_dict: State) -> Any:
-    self._shimkit_at_load = _position(self) if state_dict else None
+    _passes[self].position_at_load = _position(self) if state_dict else None
     # A copy, because releases before 5.0 go on to write into the dicts that they are given.
     return upstream(self, copy.deepcopy(state_dict))
 
 
-@PATCH.wraps(MODULE, "IterableDataset.__iter__")
-@PATCH.wraps(MODULE, "IterableDataset.iter")
-def note_pass(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
-    rows = upstream(self, *args, **kwargs)
-    self._shimkit_at_iter, self._shimkit_reader = _position(self), os.getpid()
+@PATCH.wraps(MODULE, "IterableDataset.__iter__", outside=("datasets-resume-once",))
+@PATCH.wraps(MODULE, "IterableDataset.iter", outside=("datasets-resume-once",))
+def note_iterator(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
+    rows, passes = upstream(self, *args, **kwargs), _passes[self]
     if inspect.isgenerator(rows):
-        _newest_pass[id(self)] = rows
+        passes.iterators.add(rows)
+        passes.unread, passes.is_unread_a_loaders = weakref.ref(rows), _is_loader_starting.get()
     return rows
 
 
-@PATCH.wraps(MODULE, "IterableDataset.state_dict")
+@PATCH.wraps("torch.utils.data._utils.fetch", "_IterableDatasetFetcher.__init__")
+def note_loader(upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+    token = _is_loader_starting.set(True)
+    try:
+        return upstream(*args, **kwargs)
+    finally:
+        _is_loader_starting.reset(token)
+
+
+@PATCH.wraps(MODULE, "IterableDataset._prepare_ex_iterable_for_iteration")
+def note_start_of_pass(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if "_state_dict" not in vars(self):  # The dataset is being built.
+        return upstream(self, *args, **kwargs)
+    passes = _passes[self]
+    # Upstream reports the new state dict before it has filled it, and a signal may come between.
+    passes.is_starting = True
+    pipeline = upstream(self, *args, **kwargs)
+    passes.unread, passes.started_in_process = lambda: None, os.getpid()
+    passes.is_starting = False
+    return pipeline
+
+
+@PATCH.wraps(MODULE, "IterableDataset._iter_pytorch")
+def keep_workers_own_seed(upstream: Upstream, self: Any) -> Any:
+    """A worker saved before its first row holds the random state of the whole stream."""
+    state = self._starting_state_dict
+    seeds_differ = hasattr(sys.modules[MODULE], "shift_ex_examples_rngs")
+    if (
+        seeds_differ
+        and state
+        and state["epoch"] == self.epoch
+        and at_start(state["examples_iterable"])
+    ):
+        self._starting_state_dict = None
+    return upstream(self)
+
+
+@PATCH.wraps(MODULE, "IterableDataset.state_dict", outside=("datasets-resume-epoch",))
 def report_start_of_pass(upstream: Upstream, self: Any) -> Any:
-    loaded, rows = self._starting_state_dict, _newest_pass.get(id(self))
-    is_unread = rows is not None and inspect.getgeneratorstate(rows) == inspect.GEN_CREATED
-    # A new worker has inherited the position of whatever its parent last read.
-    is_new_worker = is_in_a_worker() and vars(self).get("_shimkit_reader") != os.getpid()
-    if is_new_worker or (is_unread and _has_not_moved(self, "_shimkit_at_iter")):
+    loaded, passes = self._starting_state_dict, _passes[self]
+    if passes.is_starting or _is_before_a_pass(self, passes):
         applies = loaded and loaded["epoch"] >= self.epoch
         return copy.deepcopy(loaded) if applies else fresh_state(self)
-    if loaded and _has_not_moved(self, "_shimkit_at_load"):
+    if loaded and _has_not_moved_since_load(self, passes):
         return copy.deepcopy(loaded)
     return upstream(self)
 
 
+def _is_before_a_pass(dataset: Any, passes: _Passes) -> bool:
+    """Say whether the next row will surely come from a pass that has not started."""
+    states = set(map(inspect.getgeneratorstate, passes.iterators))
+    if states & {inspect.GEN_RUNNING, inspect.GEN_SUSPENDED}:
+        return False
+    if is_in_a_worker() and passes.started_in_process != os.getpid():
+        return True  # The position is that of whatever the parent last read.
+    unread = passes.unread()
+    if unread is None or inspect.getgeneratorstate(unread) != inspect.GEN_CREATED:
+        return False
+    # After a pass that was left in the middle, a spare iterator does not mean starting over.
+    last = dataset._state_dict
+    offsets = [source["shard_example_idx"] for source in source_states(last)]
+    is_last_pass_over = last["epoch"] != dataset.epoch or (bool(offsets) and not any(offsets))
+    return passes.is_unread_a_loaders or is_last_pass_over
+
+
+def _has_not_moved_since_load(dataset: Any, passes: _Passes) -> bool:
+    if passes.position_at_load is None:  # A copy of the dataset that was given the state.
+        return at_start(dataset._state_dict)
+    state, text = passes.position_at_load
+    return state is dataset._state_dict and text == _position(dataset)[1]
+
+
 def _position(dataset: Any) -> tuple[State, str]:
     """A new pass replaces the dict, and a running one changes what is in it."""
-    return dataset._state_dict, repr(copy.deepcopy(dataset._state_dict))
-
-
-def _has_not_moved(dataset: Any, since: str) -> bool:
-    state, text = vars(dataset).get(since) or (None, "")
-    return state is dataset._state_dict and text == _position(dataset)[1]
+    return dataset._state_dict, repr(take_marks_out(dataset._state_dict))
 
 
 @PATCH.reproducer

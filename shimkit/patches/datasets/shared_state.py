@@ -1,7 +1,7 @@
 import itertools
 from typing import Any
 
-from shimkit._streams.pipeline import MODULE, copy_nodes, is_in_a_worker, since_oldest
+from shimkit._streams.pipeline import MODULE, is_in_a_worker, since_oldest, view_nodes
 from shimkit.patching import Patch, Seen, Upstream
 
 PATCH = Patch(
@@ -10,7 +10,8 @@ PATCH = Patch(
     symptom="Making or reading a derived stream in mid-pass, such as a take() for validation, "
     "freezes the position that is saved.",
     cause="The two streams share their steps, and the second gives those new state dicts.",
-    cure="Runs each pass on copies of the steps, which keep the dicts that are being reported.",
+    cure="Runs each pass on views of the steps, which keep their own state dicts and share all "
+    "else.",
     window=since_oldest(),
 )
 
@@ -18,9 +19,8 @@ PATCH = Patch(
 @PATCH.wraps(MODULE, "IterableDataset._prepare_ex_iterable_for_iteration")
 def give_the_pass_its_own_steps(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
     pipeline = upstream(self, *args, **kwargs)
-    return (
-        pipeline if is_in_a_worker() else copy_nodes(pipeline)
-    )  # A worker goes on to make its own.
+    # A worker goes on to make steps of its own.
+    return pipeline if is_in_a_worker() else view_nodes(pipeline)
 
 
 @PATCH.reproducer

@@ -12,6 +12,7 @@ from support.oracle import (
     EVERYTHING,
     EXHAUSTED,
     GRID,
+    ROW_PATCHES,
     Pipeline,
     only,
 )
@@ -66,7 +67,7 @@ def test_any_pipeline_resumes_exactly(pipeline, cuts, everything):
 def test_any_set_of_patches_leaves_an_uninterrupted_stream_alone(pipeline, chosen):
     whole = pipeline.reference()
     assume(whole is not None)
-    assert_exact(pipeline, whole, [*chosen, "datasets-node-split"], [])
+    assert_exact(pipeline, whole, [*chosen, *ROW_PATCHES], [])
 
 
 @pytest.mark.parametrize("consumer", CONSUMERS)

@@ -5,6 +5,7 @@ from support.oracle import EVERYTHING
 from support.patches import PATCHES, assert_stays_out, assert_three_ways, check_verdicts, switched
 from support.streams import RELEASE
 
+RESUME_PATCHES = [each for each in EVERYTHING if PATCHES[each].topic != "rows"]
 ALWAYS = ((0,), (99,))
 AFFECTED = {  # From, and up to but not including.
     "datasets-async-map-resume": ((0,), (5, 1, 0)),
@@ -12,7 +13,6 @@ AFFECTED = {  # From, and up to but not including.
     "datasets-filter-resume": ((0,), (5, 0, 1)),
     "datasets-map-resume": ((0,), (4, 8, 5)),
     "datasets-mixed-source-resume": ((4, 8, 3), (99,)),
-    "datasets-node-split": ((4, 8, 0), (4, 8, 3)),
     "datasets-rebatch-resume": ((0,), (5, 1, 0)),
     "datasets-state-relink": ((5, 0, 0), (5, 0, 1)),
     "datasets-worker-resume": ((4, 6, 0), (99,)),
@@ -24,7 +24,7 @@ def is_affected(patch_id):
     return first <= RELEASE.release < fixed
 
 
-@pytest.mark.parametrize("patch_id", EVERYTHING)
+@pytest.mark.parametrize("patch_id", RESUME_PATCHES)
 def test_three_ways(patch_id):
     if patch_id == "datasets-column-batch-resume" and not is_affected(patch_id):
         assert_stays_out(patch_id, "not-affected")
@@ -32,7 +32,7 @@ def test_three_ways(patch_id):
         assert_three_ways(patch_id, affected=is_affected(patch_id))
 
 
-@pytest.mark.parametrize("patch_id", [each for each in EVERYTHING if PATCHES[each].probe])
+@pytest.mark.parametrize("patch_id", [each for each in RESUME_PATCHES if PATCHES[each].probe])
 def test_a_probe_agrees_with_the_release_number(patch_id):
     with switched(off=[patch_id]):
         assert PATCHES[patch_id].probe(datasets.iterable_dataset) == is_affected(patch_id)
