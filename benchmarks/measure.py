@@ -50,11 +50,13 @@ def switching(pattern: str, cost: Cost) -> tuple[Cost, Cost]:
     import shimkit
 
     def patched() -> float:
+        gc.unfreeze()  # Switching has to search for what is frozen, which is slow.
         shimkit.disable("all")
         shimkit.enable(pattern)
         return cost()
 
     def unpatched() -> float:
+        gc.unfreeze()  # Switching has to search for what is frozen, which is slow.
         shimkit.disable("all")
         return cost()
 
@@ -62,9 +64,9 @@ def switching(pattern: str, cost: Cost) -> tuple[Cost, Cost]:
 
 
 def defaults() -> str:
-    from shimkit._core.patch import all_patches
+    from shimkit._core.registry import REGISTRY
 
-    return ",".join(patch.id for patch in all_patches() if not patch.opt_in)
+    return ",".join(patch.id for patch in REGISTRY.all_patches() if not patch.opt_in)
 
 
 def report(measure: str, value: float, goal: str = "") -> None:

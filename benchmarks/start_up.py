@@ -7,7 +7,7 @@ from pathlib import Path
 from subprocess import check_call
 
 from measure import process_cost, ratio, report
-from shimkit._core.libraries import LIBRARIES
+from shimkit.patches import LIBRARIES
 
 PACKAGES = [package for library in LIBRARIES for package in library.packages]
 WRAPT_HOOKS = f"import wrapt\nfor name in {PACKAGES}: wrapt.register_post_import_hook(print, name)"

@@ -5,8 +5,9 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-import shimkit
-from shimkit._core.engine import follow_settings
+from shimkit._core import settings as shimkit_settings
+from shimkit._core.arming import ARMING
+from shimkit._core.rebinding import FROZEN_PARTIALS
 from shimkit._rigs.reproducing import offline_environment
 from support.toy import Toy
 
@@ -27,6 +28,7 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     # The libraries are in by now. Setting their objects aside speeds up forks and switches.
     gc.freeze()
+    FROZEN_PARTIALS.find()  # Once, and not again in each forked rank that switches a patch.
 
 
 @pytest.fixture(autouse=True)
@@ -36,8 +38,8 @@ def _default_settings_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.undo()
     for name in ("SHIMKIT_DISABLE", "SHIMKIT_ENABLE", "SHIMKIT_STRICT"):
         os.environ.pop(name, None)
-    follow_settings()
-    shimkit._core.settings._warned.clear()
+    ARMING.follow_settings()
+    shimkit_settings._warned.clear()
 
 
 @pytest.fixture

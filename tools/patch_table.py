@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from shimkit._core.patch import all_patches
+from shimkit._core.registry import REGISTRY
 
 README = Path(__file__).parents[1] / "README.md"
 START, END = "<!-- patch table: start -->\n", "<!-- patch table: end -->"
@@ -10,7 +10,7 @@ START, END = "<!-- patch table: start -->\n", "<!-- patch table: end -->"
 
 def table() -> str:
     lines = ["| Patch | Without it | Releases | Fixed upstream in |", "| --- | --- | --- | --- |"]
-    for patch in all_patches():
+    for patch in REGISTRY.all_patches():
         name = f"`{patch.id}`" + (" (opt-in)" if patch.opt_in else "")
         fixed = patch.window.fixed or "not fixed"
         link = f"[{fixed}]({patch.upstream})" if patch.upstream else fixed

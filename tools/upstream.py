@@ -2,15 +2,15 @@
 
 import sys
 
-from shimkit._core.patch import Patch, all_patches
-from shimkit._core.status import record_of
+from shimkit._core.patch import Patch
+from shimkit._core.registry import REGISTRY
+from shimkit._core.status import Record, records
 from shimkit._core.window import is_newer
-from shimkit.cli.check import check
+from shimkit.cli.check import Result, check
 
 
-def finding(patch: Patch) -> tuple[bool, str]:
+def finding(patch: Patch, record: Record, result: Result) -> tuple[bool, str]:
     """Return whether there is something to do, and what."""
-    record, result = record_of(patch), check(patch, timeout=600)
     if "target moved" in (result.on or ""):
         return True, str(result.on)
     if result.verdict == "not-needed":
@@ -26,12 +26,16 @@ def finding(patch: Patch) -> tuple[bool, str]:
 
 def main(libraries: list[str]) -> int:
     needs_work = False
-    for patch in all_patches():
-        record = record_of(patch)
-        if patch.library.name in libraries or (not libraries and record.state != "not-installed"):
-            to_do, text = finding(patch)
-            needs_work |= to_do
-            print(f"{patch.id} on {record.version}: {text}", flush=True)
+    patches = {patch.id: patch for patch in REGISTRY.all_patches()}
+    chosen = [
+        record
+        for record in records()
+        if record.library in libraries or (not libraries and record.state != "not-installed")
+    ]
+    for record, result in zip(chosen, check(chosen, timeout=600), strict=True):
+        to_do, text = finding(patches[record.id], record, result)
+        needs_work |= to_do
+        print(f"{record.id} on {record.version}: {text}", flush=True)
     return int(needs_work)
 
 

@@ -8,6 +8,10 @@ class ShimkitWarning(UserWarning):
 
 
 class EmptyShardError(ValueError):
-    """A rank entered a training epoch with no samples."""
+    """A rank has run out of samples, so the job cannot finish or would train nothing."""
 
     __module__ = "shimkit"
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -8,9 +8,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
-from shimkit._core.libraries import Library
-from shimkit._core.patch import patches_of
 from shimkit._core.rebinding import namespace_of
+from shimkit._core.registry import REGISTRY, Library
 
 _ASSIGNMENT = re.compile(r"""^__version__\s*(?::\s*str\s*)?=\s*["']([^"']+)["']""", re.MULTILINE)
 
@@ -18,9 +17,11 @@ _ASSIGNMENT = re.compile(r"""^__version__\s*(?::\s*str\s*)?=\s*["']([^"']+)["']"
 class Installed(NamedTuple):
     package: str
     version: str | None
-    folder: Path
+    folder: Path | None  # None for what is not an ordinary package.
 
     def has_module(self, name: str) -> bool:
+        if self.folder is None or name in sys.modules or name == self.package:
+            return True
         *parents, last = name.split(".")[1:]
         return PathFinder.find_spec(last, [str(self.folder.joinpath(*parents))]) is not None
 
@@ -35,6 +36,8 @@ def find_copy(library: Library, package: str) -> Installed | None:
         except (ImportError, ValueError):
             return None
         origin = spec.origin if spec else None
+    if not library.tested and (origin is None or Path(origin).stem != "__init__"):
+        return _find_bare_module(package, namespace)
     # A data folder called `datasets`, or a script called `verl.py`, is not the library.
     if origin is None or Path(origin).stem != "__init__":
         return None
@@ -48,8 +51,21 @@ def find_copy(library: Library, package: str) -> Installed | None:
         stated = match[1] if match else ""
     copy = Installed(package, stated or _version_in_metadata(package, folder), folder)
     # Nor is the user's own package of that name.
-    targets = (target.module for patch in patches_of(library) for target in patch.targets)
-    return copy if copy.version or any(map(copy.has_module, targets)) else None
+    targets = [name for patch in REGISTRY.patches_of(library) for name in patch.modules]
+    own = [name for name in targets if name.partition(".")[0] == package]
+    return copy if copy.version or not library.tested or any(map(copy.has_module, own)) else None
+
+
+def _find_bare_module(name: str, namespace: dict[str, object]) -> Installed | None:
+    """A pack may also patch a single module, a built-in one or a namespace package."""
+    if not namespace and importlib.util.find_spec(name) is None:
+        return None
+    stated = namespace.get("__version__")
+    if not isinstance(stated, str):
+        from importlib import metadata
+
+        stated = next((each.version for each in metadata.distributions(name=name)), None)
+    return Installed(name, stated, None)
 
 
 def _read(path: Path) -> str:
@@ -60,6 +76,13 @@ def _read(path: Path) -> str:
 
 
 def _version_in_metadata(package: str, folder: Path) -> str | None:
+    try:
+        return _search_metadata(package, folder)
+    except Exception:  # noqa: BLE001 - damaged metadata, of any package, only hides the version
+        return None
+
+
+def _search_metadata(package: str, folder: Path) -> str | None:
     """Trust only metadata that belongs to `folder`: another copy may be on the path too."""
     from importlib import metadata
 

@@ -1,18 +1,21 @@
 """What a patch file declares. The commands and the table in the docs derive from it."""
 
-import importlib
+import re
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
-from shimkit._core.ids import patch_modules
-from shimkit._core.libraries import LIBRARIES, Library
 from shimkit._core.window import Window
 
-__all__ = ["Patch", "Seen", "Upstream", "Window", "all_patches", "patches_of"]
+if TYPE_CHECKING:
+    from shimkit._core.registry import Library
+
+__all__ = ["Patch", "Seen", "Upstream", "Window"]
 
 Upstream = Callable[..., Any]
 Fix = Callable[..., Any]
+Topic = Literal["resume", "rows", "shards", "metrics", ""]
 _F = TypeVar("_F", bound=Fix)
+_EVERY_RELEASE = Window("0")
 
 
 class Seen(NamedTuple):
@@ -26,19 +29,23 @@ class Target(NamedTuple):
     module: str
     attribute: str
     fix: Fix
-    optional: bool
-    outside: tuple[str, ...]
-    inside: tuple[str, ...]
+    optional: bool = False
+    outside: tuple[str, ...] = ()
+    inside: tuple[str, ...] = ()
 
 
 class Patch:
     """One fault and its cure. A patch file binds one of these to the name `PATCH`.
 
     On a build whose number does not settle the matter, the patch is applied, so it must be harmless
-    on fixed code, or give a `probe`: a cheap look at the target module that says whether the fault
-    is there. `needs` lists the packages that only the reproducer imports. `modules_vary` says that
-    each release has only some of the target modules.
+    on fixed code, or give a `probe`: a cheap look at the first target's module that says whether
+    the fault is there. `topic` and `warns_only` say where and how `shimkit status` counts it.
+    `group` is a name that switches it together with others. `needs` lists the packages that only
+    the reproducer imports. `modules_vary` says that each release has only some of the target
+    modules.
     """
+
+    library: "Library"  # Set by the registry.
 
     def __init__(
         self,
@@ -47,8 +54,8 @@ class Patch:
         symptom: str,
         cause: str,
         cure: str,
-        window: Window,
-        topic: str = "",
+        window: Window = _EVERY_RELEASE,
+        topic: Topic = "",
         warns_only: bool = False,
         group: str = "",
         upstream: str = "",
@@ -57,8 +64,12 @@ class Patch:
         needs: tuple[str, ...] = (),
         modules_vary: bool = False,
     ) -> None:
+        for name in (id, group or id):
+            if not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)+", name):
+                raise ValueError(f"{name!r} must be lower-case words and hyphens, like 'team-fix'")
+        if not isinstance(window, Window):
+            raise TypeError(f"the window of {id} must be a Window, such as Window('1.0')")
         self.id = id
-        self.library = next(each for each in LIBRARIES if id in patch_modules(each.name))
         self.symptom = symptom
         self.cause = cause
         self.cure = cure
@@ -66,14 +77,14 @@ class Patch:
         self.topic = topic
         self.warns_only = warns_only
         self.group = group
-        self.is_applied = False
         self.upstream = upstream
         self.opt_in = opt_in
         self.probe = probe
         self.needs = needs
         self.modules_vary = modules_vary
         self.targets: list[Target] = []
-        self.reproduce: Callable[[], Seen]
+        self.reproduce: Callable[[], Seen] | None = None
+        self.is_applied = False  # Kept by the engine.
 
     def wraps(
         self,
@@ -86,31 +97,38 @@ class Patch:
     ) -> Callable[[_F], _F]:
         """Declare `fix(upstream, ...)` as the wrapper of a function, or of a `Class.method`.
 
-        `module` is the submodule that defines it. The parameters that the fix names must be
+        `module` names the submodule that defines it. The parameters that the fix names must be
         upstream's, in order, or the target counts as moved. `optional` is for a target that only
-        some releases of the window have.
+        some releases of the window have. Where other patches wrap the same function and the order
+        matters, name their ids: this wrapper runs `outside` (first in, last out) or `inside` them.
         """
+        if not (isinstance(module, str) and isinstance(attribute, str)):
+            raise TypeError(
+                "wraps() takes names, such as wraps('json.encoder', 'JSONEncoder.encode')"
+            )
 
         def declare(fix: _F) -> _F:
-            self.targets.append(Target(module, attribute, fix, optional, outside, inside))
+            self.targets.append(
+                Target(module, attribute, fix, optional, _ids(outside), _ids(inside))
+            )
             return fix
 
         return declare
-
-    def package_of(self, module: str) -> str:
-        """Name the package whose version decides for a target, which may lie in a companion."""
-        package = module.partition(".")[0]
-        return package if package in self.library.packages else self.library.packages[0]
 
     def reproducer(self, reproduce: Callable[[], Seen]) -> Callable[[], Seen]:
         """Declare the offline reproducer. It runs in a scratch folder, with the patch on or off."""
         self.reproduce = reproduce
         return reproduce
 
+    @property
+    def modules(self) -> list[str]:
+        return list(dict.fromkeys(target.module for target in self.targets))
 
-def patches_of(library: Library) -> list[Patch]:
-    return [importlib.import_module(name).PATCH for name in patch_modules(library.name).values()]
+    def package_of(self, module: str) -> str:
+        """Name the package whose version decides for a target, which may lie in a companion."""
+        package = module.partition(".")[0]
+        return package if package in self.library.packages else self.library.packages[0]
 
 
-def all_patches() -> list[Patch]:
-    return [patch for library in LIBRARIES for patch in patches_of(library)]
+def _ids(given: tuple[str, ...] | str) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)

@@ -1,69 +1,121 @@
-"""What the user has switched on and off.
+"""What the user has switched on and off, and how they are warned.
 
 The environment is the only store, so a child process inherits exactly what its parent has.
 """
 
 import os
+import sys
 
 from shimkit._core.errors import ShimkitWarning
-from shimkit._core.ids import known_ids, matching_ids, unknown_id_message
+from shimkit._core.registry import REGISTRY, matches
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
+    from shimkit._core.patch import Patch
+
 ACTIVE = "SHIMKIT_ACTIVE"
 DISABLE = "SHIMKIT_DISABLE"
 ENABLE = "SHIMKIT_ENABLE"
+PACKS = "SHIMKIT_PACKS"
 STRICT = "SHIMKIT_STRICT"
+# Not for users: what a process has found out, so that its children need not.
+PACK_FOLDERS = "_SHIMKIT_PACK_FOLDERS"
+_WARNED_IN_JOB = "_SHIMKIT_WARNED"
 
-_TRUE = {"1", "true", "yes", "on"}
-_FALSE = {"0", "false", "no", "off"}
+TRUE = {"1", "true", "yes", "on"}
+FALSE = {"0", "false", "no", "off"}
 # Besides separators: what shells, YAML lists and word processors leave around an item.
-_NOISE = ",;'\"`[]\u2018\u2019\u201c\u201d\ufeff\u200b"
-_SPELLING = str.maketrans(dict.fromkeys(_NOISE, " ") | dict.fromkeys("_\u2011\u2013", "-"))
+_NOISE = str.maketrans(dict.fromkeys(",;'\"`[]\u2018\u2019\u201c\u201d\ufeff\u200b", " "))
+_HYPHENS = str.maketrans(dict.fromkeys("_\u2011\u2013", "-"))
 
-_warned: set[str] = set()
+_warned: "set[str]" = set()
 
 
-def split_items(text: str) -> list[str]:
+def split_items(text: str) -> "list[str]":
     """Split a hand-typed list into normalised items."""
-    return text.lower().translate(_SPELLING).split()
+    return text.lower().translate(_NOISE).translate(_HYPHENS).split()
 
 
-def select(patterns: "Iterable[str]") -> set[str]:
+def patterns_in(variable: str) -> "list[str]":
+    """Return the patterns in `SHIMKIT_DISABLE` or `SHIMKIT_ENABLE`."""
+    items = [item for item in split_items(os.environ.get(variable, "")) if item not in FALSE]
+    # `SHIMKIT_ENABLE=1` more likely means "shimkit" than "every opt-in patch": it gets a warning.
+    return ["all" if item in TRUE and variable == DISABLE else item for item in items]
+
+
+def pack_names() -> "list[str]":
+    return list(dict.fromkeys(os.environ.get(PACKS, "").translate(_NOISE).split()))
+
+
+def is_disabled(patch_id: str, group: str = "") -> bool:
+    return _is_listed(DISABLE, patch_id, group)
+
+
+def is_wanted(patch: "Patch") -> bool:
+    if is_disabled(patch.id, patch.group):
+        return False
+    return not patch.opt_in or _is_listed(ENABLE, patch.id, patch.group)
+
+
+def _is_listed(variable: str, patch_id: str, group: str) -> bool:
+    return any(item == group or matches(item, patch_id) for item in patterns_in(variable))
+
+
+def select(patterns: "Iterable[str]") -> "set[str]":
     """Return the ids that the arguments of a call name. A typo raises `ValueError`."""
-    selected: set[str] = set()
+    items: list[str] = []
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"expected a patch id or glob as a string, got {pattern!r}")
-        for item in split_items(pattern):
-            if not (ids := matching_ids(item)):
-                raise ValueError(unknown_id_message(item))
-            selected |= ids
-    if not selected:
+        items += split_items(pattern)
+    if not items:
         raise ValueError("expected at least one patch id or glob, or 'all'")
-    return selected
+    for item in items:
+        if not REGISTRY.knows(item):
+            raise ValueError(unknown_pattern_message(item))
+    return set().union(*map(REGISTRY.matching_ids, items))
 
 
-def listed_in(variable: str) -> set[str]:
-    """Return the ids that `SHIMKIT_DISABLE` or `SHIMKIT_ENABLE` names."""
-    return {patch_id for item in _items(variable) for patch_id in matching_ids(item)}
+def unknown_pattern_message(item: str) -> str:
+    import difflib
+
+    names = sorted(REGISTRY.known_ids() | REGISTRY.groups())
+    if REGISTRY.knows(f"{item}-*"):
+        nearest = [f"{item}-*"]
+    elif len(item) > 2 and (containing := [name for name in names if item in name]):
+        nearest = difflib.get_close_matches(item, containing, n=1, cutoff=0)
+    else:
+        nearest = difflib.get_close_matches(item, [*names, "all"], n=1)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else "`shimkit explain all` lists them"
+    return f"no patch matches {item!r}; {hint}"
 
 
-def record_switch(ids: set[str], *, on: bool) -> None:
-    disabled, enabled = listed_in(DISABLE), listed_in(ENABLE)
-    _store(DISABLE, disabled - ids if on else disabled | ids)
-    _store(ENABLE, enabled | ids if on else enabled - ids)
+def record_switch(ids: "set[str]", *, on: bool) -> None:
+    for variable, is_added in ((ENABLE, on), (DISABLE, not on)):
+        listed: set[str] = set()
+        for item in patterns_in(variable):
+            listed |= REGISTRY.matching_ids(item) or {item}  # A missing pack's id is kept.
+        listed = listed | ids if is_added else listed - ids
+        store(variable, ["all"] if listed == REGISTRY.known_ids() else sorted(listed))
 
 
-def exported() -> dict[str, str]:
+def store(variable: str, items: "list[str]") -> None:
+    if items:
+        os.environ[variable] = ",".join(items)
+    else:
+        os.environ.pop(variable, None)
+
+
+def exported() -> "dict[str, str]":
     """Return the variables that give another process our settings, whatever it had before."""
-    return {ACTIVE: "1"} | {name: os.environ.get(name, "") for name in (DISABLE, ENABLE, STRICT)}
+    names = (DISABLE, ENABLE, PACKS, STRICT, PACK_FOLDERS, _WARNED_IN_JOB)
+    return {ACTIVE: "1", **{name: os.environ.get(name, "") for name in names}}
 
 
 def is_strict() -> bool:
-    return not _TRUE.isdisjoint(split_items(os.environ.get(STRICT, "")))
+    return not TRUE.isdisjoint(split_items(os.environ.get(STRICT, "")))
 
 
 def warn_once(message: str, *, key: str = "") -> None:
@@ -77,29 +129,19 @@ def warn_once(message: str, *, key: str = "") -> None:
         warnings.warn(message, ShimkitWarning, stacklevel=2)
 
 
-def check_variables() -> None:
-    """Warn about what cannot be understood, then drop it so that children do not warn again."""
-    if not set(split_items(os.environ.get(STRICT, ""))) <= _TRUE | _FALSE:
-        warn_once(
-            f"{STRICT}={os.environ[STRICT]!r} is ignored: use 1/true/yes/on or 0/false/no/off"
-        )
-        del os.environ[STRICT]
-    for variable in (DISABLE, ENABLE):
-        unknown = [item for item in _items(variable) if not matching_ids(item)]
-        for item in unknown:
-            warn_once(f"{variable}: {unknown_id_message(item)}")
-        if unknown:
-            _store(variable, listed_in(variable))
+def warn_during_import(message: str, *, key: str = "", once_per_job: str = "") -> None:
+    """Warn without failing the import under `-W error`. Only strict mode raises.
 
-
-def _items(variable: str) -> list[str]:
-    items = [item for item in split_items(os.environ.get(variable, "")) if item not in _FALSE]
-    # `SHIMKIT_ENABLE=1` more likely means "shimkit" than "every opt-in patch": it gets a warning.
-    return ["all" if item in _TRUE and variable == DISABLE else item for item in items]
-
-
-def _store(variable: str, ids: set[str]) -> None:
-    if ids:
-        os.environ[variable] = "all" if ids == known_ids() else ",".join(sorted(ids))
-    else:
-        os.environ.pop(variable, None)
+    `once_per_job` is a word by which child processes know that this has been said.
+    """
+    said = os.environ.get(_WARNED_IN_JOB, "").split(",")
+    if once_per_job and once_per_job in said and not is_strict():
+        return
+    try:
+        warn_once(message, key=key)
+    except ShimkitWarning:
+        if is_strict():
+            raise
+        print(f"ShimkitWarning: {message}", file=sys.stderr)
+    if once_per_job:
+        store(_WARNED_IN_JOB, [word for word in [*said, once_per_job] if word])

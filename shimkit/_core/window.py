@@ -32,11 +32,15 @@ class Window(NamedTuple):
         if self.last and not self.fixed and release > Version(self.last):
             return "after"
         # The commits on both sides of a fix carry the same development number.
-        if parsed.is_prerelease or parsed.local or release > Version(self.last or tested):
+        if parsed.is_prerelease or parsed.local or is_newer(version, self.last or tested):
             return "unsure"
         return "inside"
 
     def __str__(self) -> str:
+        if self.fixed and not self.last:
+            return f"{self.first} up to {self.fixed}"
+        if self.first == "0":
+            return f"up to {self.last}" if self.last else "of any release"
         if not self.last:
             return f"{self.first} and later"
         return self.first if self.first == self.last else f"{self.first} to {self.last}"
@@ -53,4 +57,4 @@ def parse(version: str | None) -> Version | None:
 
 def is_newer(version: str | None, tested: str) -> bool:
     parsed = parse(version)
-    return parsed is not None and Version(parsed.base_version) > Version(tested)
+    return parsed is not None and bool(tested) and Version(parsed.base_version) > Version(tested)

@@ -1,26 +1,18 @@
-"""The `shimkit` command."""
+"""The `shimkit` command. Each command loads when it is run, so a damaged one spares the rest."""
 
 import argparse
 import os
 import sys
 from collections.abc import Sequence
 
-from shimkit.cli import check, explain, run, status
+from shimkit import __version__
 from shimkit.cli._text import UsageError
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: "Sequence[str] | None" = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        # What follows `run` belongs to the job, so argparse never sees it.
-        if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
-            return run.main(words[1:])
-        arguments = _parser().parse_args(words or ["status"])
-        if arguments.command == "check":
-            return check.main(arguments.patterns, arguments.timeout, as_json=arguments.json)
-        if arguments.command == "explain":
-            return explain.main(arguments.id)
-        return status.main(as_json=arguments.json)
+        return _dispatch(words)
     except UsageError as error:
         print(f"shimkit: {error}", file=sys.stderr)
         return 2
@@ -31,18 +23,45 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
 
 
+def _dispatch(words: list[str]) -> int:
+    # What follows `run` belongs to the job, so argparse never sees it.
+    if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
+        from shimkit.cli import run
+
+        return run.main(words[1:])
+    if not words:
+        _parser().print_help()
+        return 0
+    arguments = _parser().parse_args(words)
+    if arguments.command == "check":
+        from shimkit.cli import check
+
+        return check.main(arguments.patterns, arguments.timeout, as_json=arguments.json)
+    if arguments.command == "explain":
+        from shimkit.cli import explain
+
+        return explain.main(arguments.id)
+    from shimkit.cli import status
+
+    return status.main(as_json=arguments.json, show_all=arguments.all)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="shimkit", description="Mends silent faults in pinned ML training libraries."
+        prog="shimkit",
+        description="Mends silent faults in pinned ML training libraries.",
+        epilog="Start with `shimkit status`.",
     )
-    commands = parser.add_subparsers(dest="command", required=True)
+    parser.add_argument("--version", action="version", version=f"shimkit {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    showing = command("status", "show which patches this environment needs")
-    checking = command("check", "run each reproducer with its patch off, then on")
-    checking.add_argument("patterns", nargs="*", metavar="PATTERN", help="ids or globs")
+    showing = command("status", "show how well this environment is protected")
+    showing.add_argument("--all", action="store_true", help="list each patch, with its symptom")
+    checking = command("check", "show each fault here with its patch off, and gone with it on")
+    checking.add_argument("patterns", nargs="*", metavar="PATTERN", help="ids, globs or groups")
     checking.add_argument(
         "--timeout", type=float, default=300, metavar="SECONDS", help="for each run (default: 300)"
     )

@@ -9,9 +9,9 @@ from shimkit._core.settings import select
 
 WIDTH = 79
 _COLOURS = {
-    **dict.fromkeys(("applied", "pending", "fixed"), "32"),
-    **dict.fromkeys(("disabled", "opt-in"), "33"),
-    **dict.fromkeys(("failed", "broken"), "31"),
+    **dict.fromkeys(("applied", "pending", "fixed", "protected"), "32"),
+    **dict.fromkeys(("disabled", "opt-in", "partly protected"), "33"),
+    **dict.fromkeys(("failed", "broken", "not protected"), "31"),
 }
 
 
@@ -38,10 +38,9 @@ def fill(text: str, lead: str = "") -> str:
     )
 
 
-def paint(word: str, width: int = 0) -> str:
-    """Pad a state or verdict to `width`, and colour it if a person is looking."""
-    padding = " " * (width - len(word))
+def paint(word: str) -> str:
+    """Colour a state or verdict, if a person is looking."""
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     if plain or word not in _COLOURS or not sys.stdout.isatty():
-        return word + padding
-    return f"\x1b[{_COLOURS[word]}m{word}\x1b[0m{padding}"
+        return word
+    return f"\x1b[{_COLOURS[word]}m{word}\x1b[0m"

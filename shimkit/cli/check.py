@@ -2,26 +2,19 @@
 
 import contextlib
 import importlib.util
+import itertools
 import json
-import os
 import signal
-import subprocess
 import sys
-import tempfile
 from collections import Counter
-from pathlib import Path
+from collections.abc import Callable, Generator
 from typing import NamedTuple
 
-from shimkit._core import settings
-from shimkit._core.patch import Patch, all_patches
-from shimkit._core.status import record_of
-from shimkit._rigs.reproducing import offline_environment
+from shimkit._core.patch import Patch
+from shimkit._core.registry import REGISTRY
+from shimkit._core.status import Record, records
+from shimkit.cli._reproducer_client import Reproducers
 from shimkit.cli._text import UsageError, fill, paint, selected_ids
-
-
-class Run(NamedTuple):
-    outcome: str  # fault, healthy or error
-    saw: str
 
 
 class Result(NamedTuple):
@@ -36,35 +29,71 @@ def main(patterns: list[str], timeout: float, *, as_json: bool) -> int:
     if not 0 < timeout < float("inf"):
         raise UsageError(f"--timeout must be a positive number of seconds, not {timeout}")
     ids = selected_ids(patterns or ["all"])
-    chosen = [patch for patch in all_patches() if patch.id in ids]
-    present = [patch for patch in chosen if record_of(patch).state != "not-installed"]
+    chosen = [record for record in records() if record.id in ids or not patterns]
+    present = [record.id for record in chosen if record.state != "not-installed"]
+
+    def show_progress(record: Record) -> None:
+        if record.id in present:
+            progress = f"[{present.index(record.id) + 1}/{len(present)}] {record.id}"
+            print(progress, file=sys.stderr if as_json else sys.stdout, flush=True)
+
+    _clean_up_on_termination()
     results = []
-    for patch in chosen:
-        if patch not in present:
-            results.append(Result(patch.id, "skipped", f"{patch.library.name} is not installed"))
-            continue
-        progress = f"[{present.index(patch) + 1}/{len(present)}] {patch.id}"
-        print(progress, file=sys.stderr if as_json else sys.stdout, flush=True)
-        results.append(check(patch, timeout))
-        if not as_json:
-            _show(results[-1])
+    with contextlib.closing(check(chosen, timeout, show_progress)) as each_result:
+        for result in each_result:
+            results.append(result)
+            if result.id in present and not as_json:
+                _show(result)
     if as_json:
         print(json.dumps([result._asdict() for result in results], indent=2))
     else:
-        if absent := {patch.library.name for patch in chosen if patch not in present}:
+        if absent := {record.library for record in chosen if record.id not in present}:
             print(fill(", ".join(sorted(absent)), "Skipped, not installed: "))
         counts = Counter(result.verdict for result in results)
         print(", ".join(f"{counts[v]} {v}" for v in ("fixed", "not-needed", "broken", "skipped")))
     return int(any(result.verdict == "broken" for result in results))
 
 
-def check(patch: Patch, timeout: float) -> Result:
-    if missing := [name for name in patch.needs if importlib.util.find_spec(name) is None]:
-        return Result(patch.id, "skipped", f"the reproducer needs {' and '.join(missing)}")
-    record = record_of(patch)
+def check(
+    chosen: list[Record], timeout: float, on_start: Callable[[Record], None] = lambda record: None
+) -> Generator[Result, None, None]:
+    """Yield each record's result. The patches of one library share one import of it."""
+    patches = {patch.id: patch for patch in REGISTRY.all_patches()}
+
+    def server_of(record: Record) -> tuple[str, bool]:
+        return record.library, record.id in patches and REGISTRY.is_outside(patches[record.id])
+
+    for (_, is_outside), group in itertools.groupby(chosen, server_of):
+        own = {record: _without_running(record, patches.get(record.id)) for record in group}
+        to_run = [patches[record.id] for record, result in own.items() if result is None]
+        # An outside patch may have to be there as its library is imported.
+        preload = [] if is_outside else [m for p in to_run for m in (*p.needs, *p.modules)]
+        with contextlib.closing(Reproducers(list(dict.fromkeys(preload)), timeout)) as reproducers:
+            for record, result in own.items():
+                on_start(record)
+                yield result or _run_off_and_on(record.id, reproducers)
+
+
+def _without_running(record: Record, patch: Patch | None) -> Result | None:
+    if record.state == "not-installed":
+        return Result(record.id, "skipped", f"{record.library} is not installed")
+    if patch is None:
+        return Result(record.id, "broken", record.reason)
+    if patch.reproduce is None:
+        return Result(record.id, "skipped", "the patch has no reproducer")
+    if missing := [name for name in patch.needs if not _is_installed(name)]:
+        return Result(record.id, "skipped", f"the reproducer needs {' and '.join(missing)}")
     if record.state == "not-affected":
-        return Result(patch.id, "skipped", record.reason)
-    off, on = _run(patch, timeout, on=False), _run(patch, timeout, on=True)
+        return Result(record.id, "skipped", record.reason)
+    return None
+
+
+def _is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module.partition(".")[0]) is not None
+
+
+def _run_off_and_on(patch_id: str, reproducers: Reproducers) -> Result:
+    off, on = reproducers.run(patch_id, on=False), reproducers.run(patch_id, on=True)
     if "error" in (off.outcome, on.outcome):
         verdict, reason = "broken", "the reproducer could not tell"
     elif on.outcome == "fault":
@@ -73,7 +102,7 @@ def check(patch: Patch, timeout: float) -> Result:
         verdict, reason = "fixed", "the fault shows with the patch off, and is gone with it on"
     else:
         verdict, reason = "not-needed", "the fault does not show here"
-    return Result(patch.id, verdict, reason, off.saw, on.saw)
+    return Result(patch_id, verdict, reason, off.saw, on.saw)
 
 
 def _show(result: Result) -> None:
@@ -84,47 +113,8 @@ def _show(result: Result) -> None:
     print(f"  {paint(result.verdict)}{why}\n", flush=True)
 
 
-def _run(patch: Patch, timeout: float, *, on: bool) -> Run:
-    with tempfile.TemporaryDirectory(prefix="shimkit-", ignore_cleanup_errors=True) as scratch:
-        report, log = Path(scratch, "report.json"), Path(scratch, "output.log")
-        with log.open("wb") as output:
-            process = subprocess.Popen(
-                [sys.executable, "-m", "shimkit.cli._reproduce", patch.id, str(report)],
-                cwd=scratch,
-                env=_environment(patch, scratch, on=on),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-        try:
-            process.wait(timeout)
-        except subprocess.TimeoutExpired:
-            return Run("error", f"no result within {timeout:g} s")
-        finally:
-            _kill_with_descendants(process)
-        if report.exists():
-            return Run(*json.loads(report.read_text()))
-        last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
-        return Run("error", f"exit status {process.returncode}: {last_line}")
-
-
-def _environment(patch: Patch, scratch: str, *, on: bool) -> dict[str, str]:
-    """Differ only in this patch; the others keep their defaults, whatever the user has set."""
-    # The same copies must be found from the scratch folder, also those in a checkout.
-    path = [os.path.abspath(entry) for entry in sys.path]
-    return os.environ | {
-        settings.DISABLE: "" if on else patch.id,
-        settings.ENABLE: patch.id if on else "",
-        settings.STRICT: "",
-        "PYTHONPATH": os.pathsep.join(path),
-        **offline_environment(scratch),
-    }
-
-
-def _kill_with_descendants(process: "subprocess.Popen[bytes]") -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        if hasattr(os, "killpg"):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.kill()
-    process.wait()
+def _clean_up_on_termination() -> None:
+    """By default these signals end Python without running any `finally`."""
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(getattr(signal, name), lambda number, frame: sys.exit(128 + number))

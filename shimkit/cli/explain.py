@@ -1,32 +1,34 @@
 """`shimkit explain`."""
 
-from shimkit._core.patch import Patch, all_patches
-from shimkit._core.status import record_of
+from shimkit._core.patch import Patch
+from shimkit._core.registry import REGISTRY
+from shimkit._core.status import Record, records
 from shimkit.cli._text import fill, selected_ids
-from shimkit.patches import RETIRED
 
 
 def main(pattern: str) -> int:
     ids = sorted(selected_ids([pattern]))
-    pages = {patch.id: _page(patch) for patch in all_patches() if patch.id in ids}
-    pages |= {patch_id: fill(why, "  Retired   ") for patch_id, why in RETIRED.items()}
+    found = {record.id: record for record in records()}
+    pages = {i: fill(why, "  Broken    ") for i, why in REGISTRY.broken_files.items()}
+    pages |= {i: fill(why, "  Retired   ") for i, why in REGISTRY.catalogue.retired.items()}
+    pages |= {p.id: _page(p, found[p.id]) for p in REGISTRY.all_patches() if p.id in ids}
     print("\n\n".join(f"{patch_id}\n{pages[patch_id]}" for patch_id in ids))
     return 0
 
 
-def _page(patch: Patch) -> str:
-    record = record_of(patch)
+def _page(patch: Patch, record: Record) -> str:
     fixed = f"fixed in {patch.window.fixed}" if patch.window.fixed else "not fixed upstream"
+    switch = f"SHIMKIT_ENABLE={patch.id}" + (f", or the group {patch.group}" if patch.group else "")
     sections = {
         "Symptom": patch.symptom,
         "Cause": patch.cause,
-        "Cure": patch.cure,
+        "Warning" if patch.warns_only else "Cure": patch.cure,
         "Wraps": ", ".join(dict.fromkeys(target.attribute for target in patch.targets)),
         "Releases": f"{patch.library.name} {patch.window}; {fixed}",
         "Upstream": patch.upstream or "no report found",
         "Here": f"{record.state} ({record.reason})",
-        "On": f"opt-in: SHIMKIT_ENABLE={patch.id}" if patch.opt_in else "by default",
+        "On": f"opt-in: {switch}" if patch.opt_in else "by default",
         "Off": f'SHIMKIT_DISABLE={patch.id} or shimkit.disable("{patch.id}")',
-        "Proof": f"shimkit check {patch.id}",
+        "Proof": f"shimkit check {patch.id}" if patch.reproduce else "it has no reproducer",
     }
     return "\n".join(fill(text, f"  {title:<10}") for title, text in sections.items())

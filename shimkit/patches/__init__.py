@@ -1,4 +1,23 @@
 """One folder per library and one file per patch. Files that start with `_` are shared code."""
 
+from shimkit._core.registry import Catalogue, Library
+
+LIBRARIES = [
+    Library("accelerate", "1.16.0"),
+    Library("datasets", "5.2.0", state_changes=("4.8.5", "5.0.1")),
+    Library("lightning", "2.6.6", ("lightning", "pytorch_lightning", "lightning_fabric")),
+    Library("simpletuner", "4.10.1"),
+    Library("torchmetrics", "1.9.0"),
+    Library("torchtitan", "0.4.0", version_file="../assets/version.txt"),
+    Library("transformers", "5.27.1"),
+    Library("trl", "1.20.0"),
+    Library("verl", "0.9.1", version_file="version/version"),
+]
+
+# Named here, so that checking a variable loads no patch. A patch says which group it is in.
+GROUPS = ["exact-resume"]
+
 # A deleted patch's id stays accepted for good. The value is what `shimkit explain` says of it.
-RETIRED: dict[str, str] = {}
+RETIRED: "dict[str, str]" = {}
+
+CATALOGUE = Catalogue(__name__, __path__[0], LIBRARIES, GROUPS, RETIRED)

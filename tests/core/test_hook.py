@@ -32,7 +32,9 @@ def test_arming_loads_almost_nothing(toy):
         "shimkit._core",
         "shimkit._core.errors",
         "shimkit._core.hook",
-        "shimkit._core.libraries",
+        "shimkit._core.arming",
+        "shimkit._core.registry",
+        "shimkit.patches",
     }
 
 
@@ -150,3 +152,67 @@ def test_another_thread_imports_the_library_while_shimkit_is_arming(toy):
         {ANSWER}
     """
     assert toy.output(code, SHIMKIT_ENABLE="toy-extra") == ["wrong+fix+extra"]
+
+
+@pytest.mark.parametrize("before", ["", "import shimkit"])
+def test_a_finder_that_is_put_first_and_popped_again(toy, before):
+    code = f"""
+        import sys
+        {before}
+        class Theirs:
+            def find_spec(self, *args): return None
+        sys.meta_path.insert(0, Theirs())
+        import colorsys, shimkit
+        print(type(sys.meta_path.pop(0)).__name__)
+        {ANSWER}
+    """
+    assert toy.output(code) == ["Theirs", "wrong+fix"]
+
+
+def test_a_lazily_imported_library_sleeps_on_and_is_patched_when_it_wakes(toy):
+    toy.append("toy/__init__.py", "print('woken')\nfrom toy import core")
+    code = """
+        import importlib.util, sys
+        spec = importlib.util.find_spec("toy")
+        spec.loader = importlib.util.LazyLoader(spec.loader)
+        toy = sys.modules["toy"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(toy)
+        import shimkit
+        print("armed")
+        print(toy.core.answer())
+    """
+    assert toy.output(code) == ["armed", "woken", "wrong+fix"]
+
+
+def test_a_fork_while_another_thread_holds_the_engines_lock(toy):
+    code = f"""
+        import os, signal, threading, time, warnings, shimkit, toy.core
+        from shimkit._core.engine import ENGINE
+        warnings.simplefilter("ignore", DeprecationWarning)
+        is_held = threading.Event()
+        def hold():
+            with ENGINE.lock:
+                is_held.set()
+                time.sleep(0.3)
+        threading.Thread(target=hold).start()
+        is_held.wait()
+        if os.fork() == 0:
+            signal.alarm(20)
+            shimkit.disable("toy-fix")
+            {ANSWER}
+        else:
+            os.wait()
+    """
+    assert toy.output(code) == ["wrong"]
+
+
+@pytest.mark.parametrize("imports", ["toy.core, other", "other, toy.core"])
+def test_patches_of_two_libraries_on_one_module(toy, imports):
+    toy.append("shimkit/patches/__init__.py", 'LIBRARIES.append(Library("other", "1.0"))')
+    toy.write("other/__init__.py", "__version__ = '1.0'")
+    fix = (toy.folder / "shimkit/patches/toy/fix.py").read_text()
+    toy.write("shimkit/patches/other/__init__.py", "")
+    toy.write("shimkit/patches/other/fix.py", fix.replace("toy-", "other-").replace("+fix", "+two"))
+    code = f"import shimkit, {imports}; {ANSWER}; print(*(r.state for r in shimkit.status()))"
+    assert toy.output(code) == ["wrong+fix+two", "opt-in", "applied", "applied"]
+    assert toy.output(f"import shimkit; shimkit.status(); {ANSWER}") == ["wrong+fix"]

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shimkit
-from shimkit._core.ids import known_ids
+from shimkit._core.registry import REGISTRY
 from shimkit._core.settings import select
 
 STATES = "import shimkit; print(*(record.state for record in shimkit.status()))"
@@ -25,7 +25,10 @@ def test_variables(toy, disable, enable, states):
     assert toy.output(STATES, SHIMKIT_DISABLE=disable, SHIMKIT_ENABLE=enable) == states.split()
 
 
-@given(data=st.data(), ids=st.lists(st.sampled_from(sorted(known_ids())), min_size=1, max_size=3))
+@given(
+    data=st.data(),
+    ids=st.lists(st.sampled_from(sorted(REGISTRY.known_ids())), min_size=1, max_size=3),
+)
 def test_any_hand_typed_spelling_names_the_same_patches(data, ids):
     text = ""
     for patch_id in ids:
@@ -89,3 +92,41 @@ def test_a_deleted_patchs_id_stays_accepted(toy):
     variables = {"SHIMKIT_DISABLE": "toy-old", "SHIMKIT_ENABLE": "toy-old", "SHIMKIT_STRICT": "1"}
     assert toy.output(code, **variables) == ["opt-in", "pending"]
     assert "Fixed in toy 0.5." in toy.cli("explain", "toy-old").stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "says"),
+    [
+        ("SHIMKIT_ENABLED", "all", "SHIMKIT_ENABLED is ignored; did you mean SHIMKIT_ENABLE?"),
+        ("SHIMKIT_DISABLED", "all", "did you mean SHIMKIT_DISABLE?"),
+        ("shimkit_strict", "1", "did you mean SHIMKIT_STRICT?"),
+        ("SHIMKIT_PACK", "team", "did you mean SHIMKIT_PACKS?"),
+        ("SHIMKIT_ENABLE", "1", "the default patches are on without it"),
+        ("SHIMKIT_ENABLE", "zzz", "`shimkit explain all` lists them"),
+    ],
+)
+def test_a_misused_variable_warns_once_for_the_whole_job(toy, name, value, says):
+    code = f"{STATES}; import subprocess, sys; subprocess.run([sys.executable, '-c', {STATES!r}])"
+    finished = toy.python("-W", "error", "-c", code, **{name: value})
+    assert finished.stdout.split() == ["opt-in", "pending"] * 2
+    assert finished.stderr.count(says) == 1
+
+
+def test_the_users_own_variables_are_left_alone(toy):
+    code = "import os, shimkit; print(os.environ['SHIMKIT_VERSION'])"
+    assert toy.output(code, SHIMKIT_VERSION="0.2", SHIMKIT_HOME="/", SHIMKIT_STRICT="1") == ["0.2"]
+
+
+def test_a_group_is_valid_wherever_a_pattern_is(toy):
+    toy.patch("extra", 'opt_in=True, group="exact-resume"')
+    assert toy.output(STATES, SHIMKIT_ENABLE="Exact_Resume") == ["pending", "pending"]
+    assert toy.output(STATES, SHIMKIT_ENABLE="all", SHIMKIT_DISABLE="exact-resume")[0] == "disabled"
+    assert toy.output(f"import shimkit; shimkit.enable('exact-resume'); {STATES}")[0] == "pending"
+    assert toy.cli("explain", "exact-resume").stdout.startswith("toy-extra\n")
+    assert "1 fixed" in toy.cli("check", "exact-resume").stdout
+
+
+def test_a_variable_loads_nothing_heavy(toy):
+    code = "import sys; old = set(sys.modules); import shimkit; print(*sys.modules.keys() - old)"
+    loaded = toy.output(code, SHIMKIT_ENABLE="exact-resume", SHIMKIT_DISABLE="toy-fix")
+    assert [name for name in loaded if not name.startswith("shimkit")] == []

@@ -96,3 +96,18 @@ def test_a_users_own_package_of_the_same_name_draws_no_warning(toy):
     shutil.rmtree(toy.folder / "toy")
     toy.write("toy/__init__.py", "")
     assert toy.output("import shimkit, toy; print(shimkit.status()[1].state)") == ["not-installed"]
+
+
+def test_a_version_file_outranks_the_attribute(toy):
+    toy.append("shimkit/patches/__init__.py", 'LIBRARIES[0].version_file = "../assets/version.txt"')
+    toy.write("assets/version.txt", "\ufeff2.0\n")
+    assert toy.output(STATES) == ["fixed-upstream", "fixed-upstream", "2.0", "wrong"]
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"dir_info": 3}'])
+def test_damaged_metadata_only_hides_the_version(toy, text):
+    toy.release(None)
+    write_metadata(toy, "elsewhere", "2.0")
+    toy.write("elsewhere/toy-2.0.dist-info/direct_url.json", text)
+    path = f"{toy.folder}:{toy.folder / 'elsewhere'}"
+    assert toy.output(STATES, PYTHONPATH=path) == ["pending", "applied", "None", "wrong+fix"]

@@ -2,8 +2,10 @@ import types
 
 import pytest
 
+from shimkit._core.patch import Target
 from shimkit._core.wrapping import Site
 
+FIX = "shimkit/patches/toy/fix.py"
 START = "import shimkit\nfrom toy import core\n"
 
 
@@ -37,8 +39,8 @@ def test_a_fix_that_two_patches_share_runs_once_until_both_are_off():
     def shared(upstream):
         return upstream() + "+shared"
 
-    site.add("toy-a", shared)
-    site.add("toy-b", shared)
+    site.add("toy-a", Target("toy", "answer", shared))
+    site.add("toy-b", Target("toy", "answer", shared))
     assert module.answer() == "wrong+shared"
     site.remove("toy-a")
     assert module.answer() == "wrong+shared"
@@ -134,3 +136,105 @@ def test_a_target_whose_module_is_gone_is_reported(toy):
 def test_an_optional_target_may_be_missing(toy):
     toy.append("shimkit/patches/toy/fix.py", 'PATCH.wraps("toy.core", "gone", optional=True)(mend)')
     assert toy.output(START + "print(core.answer())") == ["wrong+fix"]
+
+
+def test_optional_targets_may_lie_in_different_modules(toy):
+    toy.write("toy/before.py", "")
+    toy.append(FIX, 'PATCH.wraps("toy.before", "gone", optional=True)(mend)')
+    assert toy.output("import shimkit, toy.before\n" + START + "print(core.answer())") == [
+        "wrong+fix"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("patch", "order"), [("fix", 'outside=("toy-extra",)'), ("extra", 'inside=("toy-fix",)')]
+)
+def test_a_declared_order_outranks_the_alphabet(toy, patch, order):
+    path = toy.folder / f"shimkit/patches/toy/{patch}.py"
+    path.write_text(path.read_text().replace('"answer")', f'"answer", {order})'))
+    code = START + "print(core.answer(), core.Thing.build())"
+    assert toy.output(code, SHIMKIT_ENABLE="all") == ["wrong+extra+fix", "wrong+fix+extra"]
+
+
+def test_orders_that_conflict_fail_the_patch_that_comes_last(toy):
+    for patch, other in (("fix", "extra"), ("extra", "fix")):
+        path = toy.folder / f"shimkit/patches/toy/{patch}.py"
+        path.write_text(
+            path.read_text().replace('"answer")', f'"answer", inside=("toy-{other}",))')
+        )
+    finished = toy.python("-c", START + "shimkit.enable('toy-extra'); print(core.answer())")
+    assert finished.stdout == "wrong+fix\n"
+    assert "declare orders that conflict" in finished.stderr
+
+
+SUBCLASS = """
+class Sub(Thing): pass
+class Mixin(Thing):
+    def method(self, number=0): return "mixin"
+class Both(Sub, Mixin): pass
+"""
+
+
+@pytest.fixture
+def inheriting(toy):
+    toy.append("toy/core.py", SUBCLASS)
+    path = toy.folder / "shimkit/patches/toy/extra.py"
+    path.write_text(path.read_text().replace('"Thing.', '"Sub.'))
+    return toy
+
+
+def test_an_inherited_method_follows_its_base_class(inheriting):
+    code = """
+for call in [shimkit.enable, shimkit.disable, shimkit.enable]:
+    call("toy-fix")
+    print(core.Sub().method(), core.Sub.build(), core.Sub.helper())
+print(core.Both().method())
+"""
+    on, off = ["wrong+fix+extra"] * 3, ["wrong+extra"] * 3
+    assert inheriting.output(START + code, SHIMKIT_ENABLE="all") == [*on, *off, *on, "mixin+extra"]
+
+
+def test_an_inherited_method_is_inherited_again_once_its_patch_is_off(inheriting):
+    code = "print('method' in vars(core.Sub)); shimkit.disable('toy-extra')\n"
+    assert inheriting.output(START + code * 2, SHIMKIT_ENABLE="all") == ["True", "False"]
+
+
+def test_partials_are_followed_after_a_freeze(toy):
+    code = """
+        import functools, gc
+        from toy.core import answer
+        class Holder: pass
+        holder = Holder()
+        holder.held = [functools.partial(answer, number=1)]
+        gc.freeze()
+        frozen = gc.get_freeze_count()
+        import shimkit
+        print(holder.held[0](), gc.get_freeze_count() <= frozen)
+    """
+    assert toy.output(code) == ["wrong+fix", "True"]
+
+
+def test_enable_retries_a_patch_that_failed(toy):
+    toy.append(FIX, 'PATCH.wraps("toy.core", "late")(mend)')
+    code = """
+core.late = lambda: "late"
+print(shimkit.status()[1].state)
+shimkit.enable("toy-fix")
+print(shimkit.status()[1].state, core.late())
+"""
+    assert toy.python("-c", START + code).stdout.split() == ["failed", "applied", "late+fix"]
+
+
+def test_someone_elses_catch_all_wrapper_is_no_moved_target(toy):
+    toy.append("toy/core.py", "def hidden(self, *args, **kwargs): return 'hidden'")
+    toy.append(FIX, 'PATCH.wraps("toy.core", "hidden")(lambda upstream, self, a, b: a + b)')
+    assert toy.output(START + "print(core.hidden(None, 1, 2))") == ["3"]
+
+
+def test_a_probe_undoes_what_was_applied_before_it_could_run(toy):
+    toy.patch("fix", 'window=Window("1.0", "1.9", fixed="2.0"), probe=lambda module: False')
+    toy.release("2.0.dev0")
+    toy.write("toy/early.py", "def answer(): return 'right'")
+    toy.append(FIX, 'PATCH.wraps("toy.early", "answer")(mend)')
+    code = "import shimkit, toy.early as e; print(e.answer()); import toy.core; print(e.answer())"
+    assert toy.output(code) == ["right+fix", "right"]

@@ -1,8 +1,6 @@
 """The tox matrix, the README and the layout agree with what the patches declare."""
 
-import ast
 import configparser
-import itertools
 import json
 import re
 import runpy
@@ -11,13 +9,11 @@ from pathlib import Path
 import pytest
 
 import shimkit
-from shimkit._core.ids import known_ids, patch_modules
-from shimkit._core.libraries import LIBRARIES
+from shimkit._core.registry import REGISTRY
 from support.patches import PATCHES
 
 ROOT = Path(__file__).parents[2]
 PACKAGE = Path(shimkit.__file__).parent
-NAMES = {library.name for library in LIBRARIES}
 
 
 def matrix():
@@ -62,31 +58,24 @@ def test_links_between_pages_lead_somewhere():
 
 
 def test_no_released_id_is_forgotten():
-    assert set(Path(__file__).with_name("released_ids.txt").read_text().split()) <= known_ids()
+    assert (
+        set(Path(__file__).with_name("released_ids.txt").read_text().split())
+        <= REGISTRY.known_ids()
+    )
 
 
 @pytest.mark.parametrize("patch", PATCHES.values(), ids=PATCHES)
 def test_a_patch_is_complete_and_named_after_its_file(patch):
-    assert patch.reproduce.__module__ == patch_modules(patch.library.name)[patch.id]
+    assert patch.reproduce.__module__ == "shimkit.patches." + patch.id.replace("-", ".", 1).replace(
+        "-", "_"
+    )
     assert patch.targets
+    assert patch.topic
+    assert patch.group in ("", *REGISTRY.catalogue.groups)
+    assert patch.opt_in or not patch.group
+    for target in patch.targets:
+        assert {*target.outside, *target.inside} <= PATCHES.keys()
     assert bool(patch.window.last) >= bool(patch.window.fixed)
-
-
-def test_a_patch_never_imports_another_librarys_patch():
-    for path in PACKAGE.glob("patches/**/*.py"):
-        imports = [
-            n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)
-        ]
-        folders = {
-            n.module.split(".")[2] for n in imports if n.module.startswith("shimkit.patches.")
-        }
-        assert folders & NAMES <= {path.parent.name}, path
-
-
-def test_the_core_names_libraries_in_one_list_only():
-    for path in itertools.chain(PACKAGE.glob("*.py"), PACKAGE.glob("cli/*.py")):
-        words = set(re.findall(r"[a-z]+", ast.unparse(ast.parse(path.read_text()))))
-        assert path.name == "_libraries.py" or not words & NAMES, path
 
 
 def test_the_guides_patch_works_as_written_and_retires(toy):

@@ -9,10 +9,11 @@ import sys
 from unittest import mock
 
 import shimkit
-from shimkit._core.engine import follow_settings
-from shimkit._core.patch import all_patches
+from shimkit._core.arming import ARMING
+from shimkit._core.registry import REGISTRY
 
-PATCHES = {patch.id: patch for patch in all_patches()}
+PATCHES = {patch.id: patch for patch in REGISTRY.all_patches()}
+assert not REGISTRY.broken_files, REGISTRY.broken_files
 
 
 def ids_of(library):
@@ -34,7 +35,7 @@ def switched(*, on=(), off=()):
                 shimkit.disable(*off)
             yield
     finally:
-        follow_settings()
+        ARMING.follow_settings()
 
 
 def assert_three_ways(patch_id, *, affected):

@@ -6,7 +6,7 @@ import textwrap
 
 
 def clean_environment(**variables):
-    return {k: v for k, v in os.environ.items() if not k.startswith("SHIMKIT_")} | variables
+    return {k: v for k, v in os.environ.items() if "SHIMKIT_" not in k} | variables
 
 
 def run(*command, env=None, check=True, timeout=300, **options):

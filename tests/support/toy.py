@@ -26,7 +26,7 @@ class Thing:
 """
 
 PATCH = """
-from shimkit._core.patch import Patch, Seen, Window
+from shimkit.patching import Patch, Seen, Window
 
 PATCH = Patch("toy-{name}", symptom="Wrong.", cause="A slip.", cure="Right.", {options})
 
@@ -56,7 +56,7 @@ class Toy:
                 if name == "__pycache__" or (parent.endswith("patches") and name[0] != "_")
             ],
         )
-        self.append("shimkit/_core/libraries.py", 'LIBRARIES[:] = [Library("toy", tested="2.0")]')
+        self.append("shimkit/patches/__init__.py", 'LIBRARIES[:] = [Library("toy", tested="2.0")]')
         self.write("shimkit/patches/toy/__init__.py", "")
         self.patch("fix", 'window=Window("1.0", "1.9", fixed="2.0")')
         self.patch("extra", 'window=Window("1.0"), opt_in=True')
@@ -88,7 +88,7 @@ class Toy:
     def output(self, code, **variables):
         """Run `code`, which must not complain, and return the words that it prints."""
         finished = self.python("-c", code, **variables)
-        assert finished.stderr == ""
+        assert finished.stderr == "", finished.stderr
         return finished.stdout.split()
 
     def cli(self, *words, **options):

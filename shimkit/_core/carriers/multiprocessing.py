@@ -5,7 +5,8 @@ without wrapping anything.
 """
 
 import os
-import sys
+
+from shimkit._core.carriers import on_arrival
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,14 +22,14 @@ class _Settings:
         return _adopt, (exported(),)
 
 
-def _adopt(variables: dict[str, str]) -> _Settings:
+def _adopt(variables: "dict[str, str]") -> _Settings:
     for name, value in variables.items():
         if value:
             os.environ[name] = value
         else:
             os.environ.pop(name, None)
-    if "shimkit._core.engine" in sys.modules:
-        sys.modules["shimkit._core.engine"].follow_settings()
+    for follow_settings in on_arrival:
+        follow_settings()
     return _Settings()
 
 

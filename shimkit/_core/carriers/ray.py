@@ -7,7 +7,7 @@ import copy
 from types import ModuleType
 from typing import Any
 
-from shimkit._core.patch import Upstream
+from shimkit._core.patch import Fix, Target, Upstream
 from shimkit._core.settings import exported
 from shimkit._core.wrapping import Site
 
@@ -17,12 +17,16 @@ _set_for_the_job: dict[str, str] = {}
 
 def carry_to_job(job_config: ModuleType) -> None:
     """Reach every task and actor of the job, with the settings as they are at `ray.init()`."""
-    Site(job_config, "JobConfig._serialize").add("settings", _serialize_job)
+    _wrap(job_config, "JobConfig._serialize", _serialize_job)
 
 
 def carry_to_actors(actor: ModuleType) -> None:
     """Reach each new actor with the settings of that moment, also after `ray.init()`."""
-    Site(actor, "ActorClass._remote").add("settings", _create_actor)
+    _wrap(actor, "ActorClass._remote", _create_actor)
+
+
+def _wrap(module: ModuleType, attribute: str, fix: Fix) -> None:
+    Site(module, attribute).add("settings", Target(module.__name__, attribute, fix))
 
 
 def _serialize_job(upstream: Upstream, self: Any) -> Any:
