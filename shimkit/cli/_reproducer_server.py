@@ -5,6 +5,7 @@ on standard input, one a line. When that input ends, whatever is running is kill
 """
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -18,6 +19,7 @@ import shimkit
 from shimkit._core import settings
 from shimkit._core.arming import ARMING
 from shimkit._core.errors import describe
+from shimkit._core.rebinding import FROZEN_PARTIALS
 from shimkit._core.registry import REGISTRY
 
 # Elsewhere, forking after these libraries' imports is unsafe or impossible: a server runs once.
@@ -25,9 +27,8 @@ CAN_FORK = sys.platform == "linux"
 
 
 def serve(scratch: Path, preload: list[str]) -> None:
-    for name in preload if CAN_FORK else ():
-        with contextlib.suppress(Exception):  # The reproducer will meet the same error.
-            importlib.import_module(name)
+    if CAN_FORK:
+        _do_shared_work(preload)
     for line in iter(sys.stdin.readline, ""):
         patch_id, is_on, name = json.loads(line)
         folder = scratch / name
@@ -39,6 +40,16 @@ def serve(scratch: Path, preload: list[str]) -> None:
         _publish(folder / "status", str(status))
     shutil.rmtree(scratch, ignore_errors=True)  # In case `shimkit check` was killed outright.
     return None
+
+
+def _do_shared_work(preload: list[str]) -> None:
+    for name in preload:
+        with contextlib.suppress(Exception):  # The reproducer will meet the same error.
+            importlib.import_module(name)
+    shimkit.status()
+    # A collection in a forked run would copy every page that holds one of these objects.
+    gc.freeze()
+    FROZEN_PARTIALS.find()
 
 
 def _fork_run(patch_id: str, is_on: bool, folder: Path) -> int:
