@@ -5,16 +5,17 @@ from shimkit._core.errors import EmptyShardError, ShimkitWarning
 from shimkit._core.registry import REGISTRY as _REGISTRY
 from shimkit.patches import CATALOGUE as _CATALOGUE
 
-__all__ = ["EmptyShardError", "ShimkitWarning", "disable", "enable", "lockstep", "status"]
+__all__ = ["EmptyShardError", "ShimkitWarning", "disable", "enable", "lockstep", "status", "verify"]
 __version__ = "0.2.0"
 
 # Every process of a job pays for this import, so the rest loads on first use, `typing` included.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Callable, Iterable
     from typing import Any
 
     from shimkit._core.status import Record
+    from shimkit._verify.report import Report
 
 
 def status() -> "list[Record]":
@@ -43,6 +44,31 @@ def lockstep(loader: "Iterable[Any]") -> "Any":
     from shimkit._shards.lockstep import lockstep
 
     return lockstep(loader)
+
+
+def verify(
+    build: "Callable[..., Any]",
+    ranks: int = 1,
+    workers: int = 0,
+    *,
+    batch_size: int = 1,
+    max_rows: int = 50_000,
+    seed: int = 0,
+) -> "Report":
+    """Check your own pipeline: that it repeats, resumes, and gives each row to one rank.
+
+    `build(rank, world_size)` returns that rank's stream; one without parameters is split for you.
+    The ranks are simulated. At most `max_rows` rows of the stream are read, and `seed` picks where
+    it is stopped. The report prints well: `assert report.ok, report`.
+    """
+    from shimkit._verify.errors import without_our_frames
+    from shimkit._verify.verification import verify
+
+    try:
+        return verify(build, ranks, workers, batch_size, max_rows, seed)
+    except Exception as error:
+        error.__traceback__ = without_our_frames(error.__traceback__)
+        raise
 
 
 _REGISTRY.catalogue = _CATALOGUE

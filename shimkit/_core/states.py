@@ -68,9 +68,9 @@ def _judge(patch: Patch, copy: Installed, engine: Engine) -> tuple[str, str]:
             return "not-affected", f"not covered after {window.last}; {MAY_BE_THERE}"
         return "fixed-upstream", why
     if placement == "before":
-        if window.fault_is_older:
+        if window.may_have_fault_before(copy.version):
             return "not-affected", f"not covered before {window.first}; {MAY_BE_THERE}"
-        return "not-affected", f"the fault came with {window.first}"
+        return "not-affected", f"the fault came with {window.fault_since or window.first}"
     if patch.id in engine.ruled_out_by_probe:
         return "fixed-upstream", "this build no longer has the faulty code"
     if is_disabled(patch.id, patch.group):

@@ -10,14 +10,22 @@ Placement = Literal["before", "inside", "after", "unsure"]
 class Window(NamedTuple):
     """The releases from `first` to `last`. Both `last` and `fixed` stay empty until upstream's fix.
 
-    `fault_is_older` says that `first` is where the patch starts, and not where the fault does.
-    Likewise, a `last` without a `fixed` is where the patch ends, and not the fault.
+    `fault_is_older` says that `first` is where the patch starts, and not where the fault does;
+    `fault_since` is where the fault does, if that is known. Likewise, a `last` without a `fixed` is
+    where the patch ends, and not the fault.
     """
 
     first: str
     last: str = ""
     fixed: str = ""
     fault_is_older: bool = False
+    fault_since: str = ""
+
+    def may_have_fault_before(self, version: str | None) -> bool:
+        """Say whether a release from before the window may have the fault all the same."""
+        if self.fault_since:
+            return Window(self.fault_since).place(version, "") != "before"
+        return self.fault_is_older
 
     def place(self, version: str | None, tested: str) -> Placement:
         """Say where `version` falls; `unsure` where the number alone cannot tell."""

@@ -8,6 +8,14 @@ from collections.abc import Sequence
 from shimkit import __version__
 from shimkit.cli._text import UsageError
 
+_VERIFY_OPTIONS = {
+    "ranks": "ranks to simulate (default: 1)",
+    "workers": "DataLoader workers on each rank (default: 0)",
+    "batch_size": "rows in a batch (default: 1)",
+    "max_rows": "the row budget (default: 50000)",
+    "seed": "picks where the stream is stopped (default: 0)",
+}
+
 
 def main(argv: "Sequence[str] | None" = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
@@ -41,6 +49,11 @@ def _dispatch(words: list[str]) -> int:
         from shimkit.cli import explain
 
         return explain.main(arguments.id)
+    if arguments.command == "verify":
+        from shimkit.cli import verify
+
+        given = {name: getattr(arguments, name) for name in _VERIFY_OPTIONS if name in arguments}
+        return verify.main(arguments.target, given, as_json=arguments.json)
     from shimkit.cli import status
 
     return status.main(as_json=arguments.json, show_all=arguments.all)
@@ -65,7 +78,12 @@ def _parser() -> argparse.ArgumentParser:
     checking.add_argument(
         "--timeout", type=float, default=300, metavar="SECONDS", help="for each run (default: 300)"
     )
-    for each in (showing, checking):
+    verifying = command("verify", "check that your own stream resumes, and gives each row once")
+    verifying.add_argument("target", metavar="FILE.py:FUNCTION", help="or module:function")
+    for name, summary in _VERIFY_OPTIONS.items():
+        flag = f"--{name.replace('_', '-')}"
+        verifying.add_argument(flag, type=int, default=argparse.SUPPRESS, metavar="N", help=summary)
+    for each in (showing, checking, verifying):
         each.add_argument("--json", action="store_true", help="print a JSON list")
     command("explain", "describe one patch").add_argument("id", metavar="ID")
     running = command("run", "run a command with shimkit armed in every Python below it")

@@ -111,3 +111,13 @@ def test_damaged_metadata_only_hides_the_version(toy, text):
     toy.write("elsewhere/toy-2.0.dist-info/direct_url.json", text)
     path = f"{toy.folder}:{toy.folder / 'elsewhere'}"
     assert toy.output(STATES, PYTHONPATH=path) == ["pending", "applied", "None", "wrong+fix"]
+
+
+@pytest.mark.parametrize(
+    ("version", "reason"),
+    [("0.4", "the fault came with 0.5"), ("0.5", "not covered before 1.0; the fault may be there")],
+)
+def test_a_fault_that_is_older_than_its_patch(toy, version, reason):
+    toy.patch("fix", 'window=Window("1.0", fault_is_older=True, fault_since="0.5")')
+    toy.release(version)
+    assert toy.output("import shimkit; print(shimkit.status()[1].reason)") == reason.split()

@@ -1,0 +1,1 @@
+"""The checks of a user's own pipeline. See docs/verify.md."""
