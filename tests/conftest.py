@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from shimkit._core import settings as shimkit_settings
+from shimkit._core import wrapping
 from shimkit._core.arming import ARMING
 from shimkit._core.rebinding import FROZEN_PARTIALS
 from shimkit._rigs.reproducing import offline_environment
@@ -23,6 +24,19 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--reverse-undeclared-order",
+        action="store_true",
+        help="nest wrappers that declare no order the other way round",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--reverse-undeclared-order"):
+        wrapping.tie_break = lambda ids: sorted(ids, reverse=True)
 
 
 def pytest_collection_finish():

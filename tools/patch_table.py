@@ -1,26 +1,35 @@
-"""Rewrites the README's table of patches from their declarations."""
+"""Rewrites the tables in docs/patches.md from the patches' declarations."""
 
 from pathlib import Path
 
+from shimkit._core.patch import Patch
 from shimkit._core.registry import REGISTRY
 
-README = Path(__file__).parents[1] / "README.md"
-START, END = "<!-- patch table: start -->\n", "<!-- patch table: end -->"
+PAGE = Path(__file__).parents[1] / "docs/patches.md"
+START, END = "<!-- patch tables: start -->\n", "<!-- patch tables: end -->"
+HEADING = ["| Patch | Without it | Releases | Fixed upstream in |", "| --- | --- | --- | --- |"]
 
 
-def table() -> str:
-    lines = ["| Patch | Without it | Releases | Fixed upstream in |", "| --- | --- | --- | --- |"]
-    for patch in REGISTRY.all_patches():
-        name = f"`{patch.id}`" + (" (opt-in)" if patch.opt_in else "")
-        fixed = patch.window.fixed or "not fixed"
-        link = f"[{fixed}]({patch.upstream})" if patch.upstream else fixed
-        lines.append(f"| {name} | {patch.symptom} | {patch.window} | {link} |")
-    return "\n".join(lines) + "\n"
+def row(patch: Patch) -> str:
+    notes = ["opt-in"] * patch.opt_in + [f"in `{patch.group}`"] * bool(patch.group)
+    notes += ["warns only"] * patch.warns_only
+    name = f"`{patch.id}`" + (f" ({', '.join(notes)})" if notes else "")
+    fixed = patch.window.fixed or "not fixed"
+    link = f"[{fixed}]({patch.upstream})" if patch.upstream else fixed
+    return f"| {name} | {patch.symptom} | {patch.window} | {link} |"
 
 
-def updated(readme: str) -> str:
-    return readme[: readme.index(START)] + START + table() + readme[readme.index(END) :]
+def tables() -> str:
+    lines = []
+    for library in REGISTRY.catalogue.libraries:
+        lines += ["", f"## {library.name}", "", f"Tested up to {library.tested}.", "", *HEADING]
+        lines += map(row, REGISTRY.patches_of(library))
+    return "\n".join(lines) + "\n\n"
+
+
+def updated(page: str) -> str:
+    return page[: page.index(START)] + START + tables() + page[page.index(END) :]
 
 
 if __name__ == "__main__":
-    README.write_text(updated(README.read_text()))
+    PAGE.write_text(updated(PAGE.read_text()))

@@ -21,7 +21,7 @@ started = ray.init(
     _node_ip_address="127.0.0.1", _temp_dir=sys.argv[1],
 )
 address = started.address_info["gcs_address"]
-subprocess.run([sys.executable, "driver.py", address], check=True)
+subprocess.run(["env", "SHIMKIT_PACKS=team", sys.executable, "driver.py", address], check=True)
 with open("nodes.txt", "w") as nodes:
     subprocess.run(["env", f"RAY_ADDRESS={address}", sys.executable, "recipe.py"], stdout=nodes)
 """
@@ -41,6 +41,10 @@ class Actor:
         from verl.utils.metric import Metric
         return float(Metric.aggregate_dp([Metric("min", 2.0), Metric("min")]))
 
+    def outside_patch(self):
+        import colorsys
+        return colorsys.rgb_to_hls(0, 0, 0)
+
     def nested(self):
         inner = Actor.options(runtime_env={"env_vars": {"MINE_ACTOR": "a"}}).remote()
         return ray.get([inner.aggregate.remote(), inner.variables.remote()])
@@ -52,9 +56,15 @@ seen = {"mine": mine, "task": ray.get(ray.remote(variables).remote())}
 shimkit.disable("verl-step-loss")
 outer = Actor.remote()
 seen["minimum"], seen["nested"] = ray.get(outer.nested.remote())
+seen["outside"] = ray.get(outer.outside_patch.remote())
 bare = Actor.options(runtime_env={"env_vars": {"PYTHONPATH": os.path.abspath("bare")}}).remote()
 seen["bare"] = ray.get(bare.variables.remote())
 json.dump(seen, open("seen.json", "w"))
+"""
+PACK = """
+from shimkit.patching import Patch
+PATCH = Patch("team-colours", symptom="", cause="", cure="")
+PATCH.wraps("colorsys", "rgb_to_hls")(lambda upstream, r, g, b: "patched")
 """
 
 
@@ -64,8 +74,9 @@ def seen(tmp_path_factory):
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     (home / "cluster.py").write_text(CLUSTER)
     (home / "driver.py").write_text(DRIVER)
+    (home / "team.py").write_text(PACK)
     recipes = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
-    (home / "recipe.py").write_text(recipes.rpartition("```python")[2].partition("```")[0])
+    (home / "recipe.py").write_text(recipes.rpartition("```py\n")[2].partition("```")[0])
     # For one actor, importing shimkit fails as it does on a node that lacks it.
     (home / "bare").mkdir()
     (home / "bare/shimkit.py").write_text("raise ModuleNotFoundError('shimkit')")
@@ -97,11 +108,16 @@ def test_a_nested_actor_has_the_drivers_latest_settings_and_the_users_own(seen):
         "SHIMKIT_ACTIVE": "1",
         "SHIMKIT_ENABLE": "datasets-exact-shuffle",
         "SHIMKIT_DISABLE": "verl-step-loss",
+        "SHIMKIT_PACKS": "team",
         "SHIMKIT_STRICT": "no",
         "MINE_JOB": "j",
         "MINE_ACTOR": "a",
     }
     assert seen["mine"] == {"env_vars": {"MINE_JOB": "j", "SHIMKIT_STRICT": "no"}}
+
+
+def test_a_pack_reaches_an_actor(seen):
+    assert seen["outside"] == "patched"
 
 
 def test_a_task_is_armed(seen):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
+from shimkit import __version__
 from support.processes import run
 
 ARMED = "import sys; print('shimkit' in sys.modules)"
@@ -50,6 +51,7 @@ def test_the_start_up_hook_comes_and_goes_with_the_package(artefacts, python, na
     assert run(python, "-c", ARMED, env={"SHIMKIT_ACTIVE": "1"}).stdout == "True\n"
     shimkit = python.with_name("shimkit")
     assert run(shimkit, "run", python, "-c", ARMED).stdout == "True\n"
+    assert run(shimkit, "--version").stdout == f"shimkit {__version__}\n"
     assert "start-up hook" not in run(shimkit, "status").stdout
 
     run(*installer(name, python, "uninstall"), "shimkit")
@@ -67,3 +69,27 @@ def test_under_target_status_says_so_and_run_works_anyway(artefacts, python, tmp
     grandchild = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {ARMED!r}])"
     finished = run(*shimkit, "run", python, "-c", f"{grandchild}; print(theirs)", env=variables)
     assert (finished.stdout.split(), finished.stderr) == (["True", "theirs"], "")
+
+
+JOB = "import shimkit, datasets; print({r.state for r in shimkit.status() if r.library == 'datasets'})"
+
+
+@pytest.mark.parametrize(("release", "reason"), [(sys.executable, "packaging"), ("3.9", "3.10")])
+def test_another_python_below_shimkit_run_warns_once_and_goes_on(
+    artefacts, python, tmp_path, release, reason
+):
+    """shimkit is on its path, but without its dependency, or is too new for it."""
+    if run(UV, "python", "find", "--no-python-downloads", release, check=False).returncode:
+        pytest.skip(f"there is no Python {release} on this machine")
+    run(UV, "venv", "--python", release, tmp_path / "other")
+    run(*installer("uv", python, "install"), "packaging")
+    run(*installer("uv", python, "install"), "--no-deps", "--target", "target", *artefacts["wheel"])
+    Path("target/datasets").mkdir()  # Only its import is under test.
+    Path("target/datasets/__init__.py").write_text("__version__ = '5.0.0'")
+    job = [tmp_path / "other/bin/python", "-c", JOB]
+    finished = run(
+        python, "-m", "shimkit", "run", *job, env={"PYTHONPATH": str(tmp_path / "target")}
+    )
+    assert finished.stdout == "{'failed'}\n"
+    (warning,) = [line for line in finished.stderr.splitlines() if "ShimkitWarning" in line]
+    assert reason in warning

@@ -10,6 +10,7 @@ import pytest
 
 import shimkit
 from shimkit._core.registry import REGISTRY
+from support.docs import assert_examples_run, examples_in
 from support.patches import PATCHES
 
 ROOT = Path(__file__).parents[2]
@@ -36,10 +37,10 @@ def test_the_matrix_has_each_edge_of_the_window(patch):
         assert re.search(pin, (ROOT / "tox.ini").read_text()), f"tox.ini does not install {edge}"
 
 
-def test_the_readmes_table_is_current():
+def test_the_tables_of_patches_are_current():
     tool = runpy.run_path(str(ROOT / "tools/patch_table.py"))
-    readme = (ROOT / "README.md").read_text()
-    assert readme == tool["updated"](readme), "run: tox run -e table"
+    page = (ROOT / "docs/patches.md").read_text()
+    assert page == tool["updated"](page), "run: tox run -e table"
 
 
 def test_ci_calls_the_readmes_test_command():
@@ -55,6 +56,27 @@ def test_links_between_pages_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_manual_names_only_patches_that_exist():
+    libraries = "|".join(library.name for library in REGISTRY.libraries())
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for name in re.findall(rf"`((?:{libraries})-[a-z*][a-z*-]*)`", page.read_text()):
+            assert REGISTRY.knows(name) or name in (ROOT / "tox.ini").read_text(), (page.name, name)
+
+
+def test_each_page_with_examples_has_a_test_that_runs_them():
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        name = page.relative_to(ROOT).as_posix()
+        assert not examples_in(name) or f'"{name}"' in tests, name
+
+
+@pytest.mark.parametrize(
+    "page", ["docs/reference.md", "docs/patches.md", "docs/how-it-works.md", "docs/recipes.md"]
+)
+def test_the_examples_that_need_no_library(page):
+    assert_examples_run(page)
 
 
 def test_no_released_id_is_forgotten():
@@ -79,9 +101,7 @@ def test_a_patch_is_complete_and_named_after_its_file(patch):
 
 
 def test_the_guides_patch_works_as_written_and_retires(toy):
-    (code,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/maintaining.md").read_text(), re.DOTALL
-    )
+    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/maintaining.md").read_text(), re.DOTALL)
     toy.write("toy/stats.py", "def mean(values): return sum(values) / len(values)")
     toy.write("shimkit/patches/toy/empty_mean.py", code)
     (result,) = json.loads(toy.cli("check", "toy-empty-mean", "--json").stdout)
