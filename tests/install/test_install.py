@@ -71,7 +71,10 @@ def test_under_target_status_says_so_and_run_works_anyway(artefacts, python, tmp
     assert (finished.stdout.split(), finished.stderr) == (["True", "theirs"], "")
 
 
-JOB = "import shimkit, datasets; print({r.state for r in shimkit.status() if r.library == 'datasets'})"
+JOB = """
+import shimkit, datasets
+print({record.state for record in shimkit.status() if record.library == "datasets"})
+"""
 
 
 @pytest.mark.parametrize(("release", "reason"), [(sys.executable, "packaging"), ("3.9", "3.10")])
@@ -79,9 +82,10 @@ def test_another_python_below_shimkit_run_warns_once_and_goes_on(
     artefacts, python, tmp_path, release, reason
 ):
     """shimkit is on its path, but without its dependency, or is too new for it."""
-    if run(UV, "python", "find", "--no-python-downloads", release, check=False).returncode:
+    found = run(UV, "python", "find", release, env={"PYENV_VERSION": "3.9"}, check=False)
+    if found.returncode:
         pytest.skip(f"there is no Python {release} on this machine")
-    run(UV, "venv", "--python", release, tmp_path / "other")
+    run(UV, "venv", "--python", found.stdout.strip(), tmp_path / "other")
     run(*installer("uv", python, "install"), "packaging")
     run(*installer("uv", python, "install"), "--no-deps", "--target", "target", *artefacts["wheel"])
     Path("target/datasets").mkdir()  # Only its import is under test.
