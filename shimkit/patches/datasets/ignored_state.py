@@ -24,7 +24,7 @@ def warn_of_dropped_state(upstream: Upstream, self: Any, *args: Any, **kwargs: A
             f"The loaded state is from epoch {state['epoch']}, but the dataset is in epoch "
             f"{self.epoch}: datasets ignores the state and starts over. Call "
             f"set_epoch({state['epoch']}) before iterating, or set "
-            "SHIMKIT_ENABLE=datasets-resume-epoch."
+            "SHIMKIT_ENABLE=exact-resume (or just datasets-resume-epoch)."
         )
     return upstream(self, *args, **kwargs)
 

@@ -1,5 +1,6 @@
 from typing import Any
 
+from shimkit._streams.loader_passes import advance_epoch
 from shimkit._streams.pipeline import MODULE, State, at_start, fresh_state, since_oldest
 from shimkit.patching import Patch, Seen, Upstream
 
@@ -12,17 +13,14 @@ PATCH = Patch(
     window=since_oldest(),
     upstream="https://github.com/pytorch/torchtitan/issues/1357",
     opt_in=True,
+    group="exact-resume",
 )
 
 
 @PATCH.wraps(MODULE, "IterableDataset.load_state_dict")
 def take_epoch(upstream: Upstream, self: Any, state_dict: State) -> Any:
-    if state_dict and state_dict["epoch"] > self.epoch:
-        # set_epoch() adds a difference to memory that the workers share, so two would add it twice.
-        if hasattr(self._epoch, "fill_"):
-            self._epoch.fill_(state_dict["epoch"])
-        else:
-            self.set_epoch(state_dict["epoch"])
+    if state_dict:
+        advance_epoch(self, state_dict["epoch"])
     return upstream(self, state_dict)
 
 

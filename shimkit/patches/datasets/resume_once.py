@@ -2,7 +2,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shimkit._streams.pipeline import MODULE, TRACKER, since_oldest
+from shimkit._streams.pipeline import MODULE, TRACKER, State, since_oldest
+from shimkit._streams.side_table import SideTable
 from shimkit.patching import Patch, Seen, Upstream
 
 PATCH = Patch(
@@ -14,15 +15,23 @@ PATCH = Patch(
     window=since_oldest(),
     upstream=f"{TRACKER}/issues/7447",
     opt_in=True,
+    group="exact-resume",
 )
+
+
+class _Offer:
+    state: State | None = None  # The loaded state, once an iterator has been made from it.
+
+
+_offers = SideTable(_Offer)
 
 
 @PATCH.wraps(MODULE, "IterableDataset.__iter__")
 @PATCH.wraps(MODULE, "IterableDataset.iter")
 def use_state_once(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
     state = self._starting_state_dict
-    was_offered = state is not None and vars(self).get("_shimkit_offered") is state
-    self._shimkit_offered = state
+    offer = _offers[self]
+    was_offered, offer.state = state is not None and offer.state is state, state
     return _pass(self, lambda: upstream(self, *args, **kwargs), was_offered)
 
 
