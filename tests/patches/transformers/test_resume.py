@@ -1,0 +1,53 @@
+import pytest
+
+import shimkit
+from support.patches import assert_three_ways
+from support.resume import Job, assert_does_no_harm, assert_resumes, assert_survives_kills
+from support.resume_transformers import train
+
+REPLAY = "Trainer will read and discard"
+
+
+@pytest.mark.parametrize("name", ["resume-epoch", "replay", "seek", "half-written"])
+def test_three_ways(name):
+    assert_three_ways(f"transformers-{name}", affected=True)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        Job("shuffle", dispatch=True),
+        Job("stateless", accumulation=5),
+        Job("ragged", ranks=2, dispatch=True, accumulation=2),
+        Job(ranks=2, workers=2),
+    ],
+    ids=repr,
+)
+def test_the_right_rows_by_default(job):
+    assert_resumes(train, job, weights=False, says=[REPLAY])
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        Job("shuffle", dispatch=True, accumulation=5),
+        Job("stateful"),
+        Job("map", workers=2, persistent=True),
+        Job("ragged", ranks=2, dispatch=True),
+    ],
+    ids=repr,
+)
+def test_the_same_weights_with_exact_resume(job):
+    shimkit.enable("exact-resume")
+    assert_resumes(train, job, weights=True)
+
+
+def test_a_killed_job(tmp_path):
+    shimkit.enable("exact-resume")
+    assert_survives_kills(train, Job("shuffle", ranks=2, dispatch=True), tmp_path)
+
+
+@pytest.mark.parametrize("job", [Job(dispatch=True), Job("shuffle", ranks=2, workers=1)], ids=repr)
+def test_no_harm(job, tmp_path):
+    without, older = assert_does_no_harm(train, job, tmp_path)
+    assert without == older
