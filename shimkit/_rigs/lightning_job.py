@@ -1,0 +1,80 @@
+"""Tiny Lightning and Fabric jobs over a stream of numbered rows, for the reproducers."""
+
+import importlib
+import importlib.util
+import itertools
+import os
+import tempfile
+from typing import Any, NamedTuple
+
+import datasets
+import torch
+
+from shimkit._rigs.ranks import results_of, run_ranks
+from shimkit._rigs.streams import loader, shimkit_warnings
+
+_IS_UNIFIED = importlib.util.find_spec("lightning") is not None
+
+
+class Step(NamedTuple):
+    row: int
+    draw: float  # From the global random generator.
+
+
+def _loader(rows: range, drop_below: int = 0) -> Any:
+    stream = datasets.Dataset.from_dict({"row": list(rows)}).to_iterable_dataset(num_shards=5)
+    return loader(stream.filter(lambda row: row["row"] >= drop_below), workers=0)
+
+
+def fit_and_resume(saved_at: int) -> list[list[Step]]:
+    """Return the steps of a fit over two epochs of ten rows, and those of its resume."""
+    pl = importlib.import_module("lightning.pytorch" if _IS_UNIFIED else "pytorch_lightning")
+
+    class Model(pl.LightningModule):  # type: ignore[name-defined,misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+            self.steps: list[Step] = []
+
+        def training_step(self, batch: Any) -> Any:
+            self.steps.append(Step(batch["row"].item(), torch.rand(()).item()))
+            return self.weight * 1
+
+        def on_train_batch_end(self, *args: Any) -> None:
+            if self.global_step == saved_at and not self.trainer.is_last_batch:
+                self.trainer.save_checkpoint(path)
+
+        def on_train_epoch_start(self) -> None:
+            self.trainer.train_dataloader.dataset.set_epoch(self.current_epoch)
+
+        def on_train_epoch_end(self) -> None:
+            if self.global_step == saved_at:
+                self.trainer.save_checkpoint(path)
+
+        def configure_optimizers(self) -> Any:
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    with tempfile.TemporaryDirectory() as folder, shimkit_warnings():
+        path, models = os.path.join(folder, "saved.ckpt"), [Model(), Model()]
+        for model, checkpoint in zip(models, (None, path), strict=True):
+            trainer = pl.Trainer(accelerator="cpu", max_steps=20, barebones=True)
+            trainer.fit(model, _loader(range(10)), ckpt_path=checkpoint)
+    return [model.steps for model in models]
+
+
+def fabric_rows_after_resume() -> list[int]:
+    """Rank 0 has rows 2 to 9, and rank 1 rows 10 to 19. Return the row of each after three."""
+    package = importlib.import_module("lightning.fabric" if _IS_UNIFIED else "lightning_fabric")
+
+    def job(rank: int) -> int:
+        fabric = package.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+        fabric.launch()
+        first, resumed = (_loader(range(10 * rank, 10 * rank + 10), 2) for _ in range(2))
+        list(itertools.islice(first, 3))
+        fabric.save(path, {"loader": first})
+        fabric.load(path, {"loader": resumed})
+        return int(next(iter(resumed))["row"])
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "saved.ckpt")
+        return results_of(run_ranks(job))

@@ -1,0 +1,227 @@
+"""Lightning restarts its loops by their counters, and loses track of the loader's passes.
+
+A checkpoint is from inside a pass, or from after it. Inside, the job finishes the step that saved
+and goes on. After, the next epoch starts as in any job: hooks first, then a new and whole pass.
+This patch sets the counters to say which, for fits with a torchdata `StatefulDataLoader`.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from shimkit._streams.loader_passes import (
+    NO_PEEK,
+    end_resumed_pass,
+    follow_resumed_passes,
+    pending_position,
+    resume_from,
+)
+from shimkit._streams.loader_state import FINISHED, Position, workers_in
+from shimkit._streams.pipeline import is_a
+from shimkit.patches.lightning._positions import TRAINER, loaders_with_states, wraps_in
+from shimkit.patching import Patch, Seen, Upstream, Window
+
+PATCH = Patch(
+    "lightning-resume-epoch",
+    topic="resume",
+    symptom="After a resume with a StatefulDataLoader, later epochs are cut short, come in epoch "
+    "0's order, or train nothing.",
+    cause="The iterator is made before the epoch is set, the loaded state is applied to every "
+    "pass, and a checkpoint from the end of an epoch restarts inside it.",
+    cure="Goes on in the saved epoch, finishes it once, and starts the next as any other.",
+    window=Window("2.2.0"),
+    needs=("datasets", "torch", "torchdata"),
+)
+
+follow_resumed_passes(PATCH)
+
+_GUARD = ("lightning-empty-shard",)
+
+
+@dataclass
+class _Restart:
+    is_after_epoch: bool
+    step_is_unfinished: bool  # Saved in on_train_batch_end, before any validation.
+    has_stepped: bool  # Saved after a step of this epoch.
+    states_for_next_pass: list[Any]
+
+
+_restarts: WeakKeyDictionary[Any, _Restart] = WeakKeyDictionary()  # By the fit loop.
+
+
+@wraps_in(
+    TRAINER,
+    PATCH,
+    "loops.fit_loop",
+    "_FitLoop._load_combined_loader_states",
+    outside=("lightning-resume-position",),
+)
+def place_the_checkpoint(upstream: Upstream, self: Any) -> Any:
+    states = self._combined_loader_states_to_load
+    loaders = loaders_with_states(self, states)
+    if not states or len(loaders) < len(self._combined_loader.flattened):
+        return upstream(self)
+    if self not in _restarts:
+        _restarts[self] = _set_counters(self, states)
+        _set_sampler_epochs(self)
+    result = upstream(self)
+    if self.restarting:
+        for loader in loaders.values():
+            if loader.next_iter_state is not None and not pending_position(loader):
+                resume_from(loader, Position(state=loader.next_iter_state, skip=0), peek=NO_PEEK)
+    return result
+
+
+def _set_counters(fit_loop: Any, states: list[Any]) -> _Restart:
+    epochs, batches = fit_loop.epoch_progress, fit_loop.epoch_loop.batch_progress
+    would_load = fit_loop.restarting
+    step_is_unfinished = batches.current.processed > batches.current.completed
+    if batches.current.ready > batches.current.processed:  # That batch will be read again.
+        batches.total.reset_on_restart()
+        batches.current.reset_on_restart()
+        batches.is_last_batch = False
+        fit_loop.epoch_loop._batches_that_stepped -= batches.current.completed > 0
+    elif step_is_unfinished:
+        batches.increment_completed()
+
+    total = epochs.total
+    has_ended = total.processed > total.completed or total.processed == total.started > 0
+    is_about_to_start = total.ready > total.started
+    # Under max_steps, upstream also ends an epoch where it merely stops.
+    is_after_epoch = has_ended and (batches.is_last_batch or is_about_to_start or not would_load)
+    for counts in (epochs.total, epochs.current):
+        if is_after_epoch:
+            counts.ready = counts.started = counts.completed = counts.processed
+        elif has_ended:
+            counts.processed = counts.completed = counts.processed - 1
+
+    pass_is_over = is_after_epoch or batches.is_last_batch
+    later = states if pass_is_over and _carries_over(fit_loop, states, would_load) else []
+    if pass_is_over:
+        fit_loop._combined_loader_states_to_load = []
+    if is_after_epoch:
+        fit_loop._restarting = fit_loop.epoch_loop.restarting = False
+    elif total.ready:
+        fit_loop._restarting = fit_loop.epoch_loop.restarting = True
+    has_stepped = not is_after_epoch and batches.current.completed > 0
+    return _Restart(is_after_epoch, step_is_unfinished, has_stepped, later)
+
+
+def _carries_over(fit_loop: Any, states: list[Any], would_load: bool) -> bool:
+    """Say whether to load the states of a pass that is over, for what the next one inherits."""
+    loaders = fit_loop._combined_loader.flattened
+    if any(workers_in(s) != x.num_workers for x, s in zip(loaders, states, strict=True)):
+        return False
+    if would_load or not any(is_a(loader.dataset, "IterableDataset") for loader in loaders):
+        return True
+    # A stream that limit_train_batches has cut short may go on where it was.
+    is_cut_short = not any(state[FINISHED] for state in states)
+    return is_cut_short and fit_loop.epoch_loop.batch_progress.is_last_batch
+
+
+def _set_sampler_epochs(fit_loop: Any) -> None:
+    """Upstream does this too, but only after the resumed pass has drawn its order."""
+    for loader in fit_loop._combined_loader.flattened:
+        for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
+            if callable(getattr(sampler, "set_epoch", None)):
+                sampler.set_epoch(fit_loop.epoch_progress.current.processed)  # type: ignore[union-attr]
+
+
+@wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.on_load_checkpoint")
+def forget_the_last_restart(upstream: Upstream, self: Any, state_dict: Any) -> Any:
+    _restarts.pop(self, None)
+    return upstream(self, state_dict)
+
+
+@wraps_in(
+    TRAINER,
+    PATCH,
+    "loops.fit_loop",
+    "_FitLoop.on_save_checkpoint",
+    inside=("lightning-resume-position",),
+)
+def save_what_is_yet_to_be_loaded(upstream: Upstream, self: Any) -> Any:
+    saved, restart = upstream(self), _restarts.get(self)
+    if restart and restart.states_for_next_pass:
+        saved["combined_loader"] = list(restart.states_for_next_pass)
+    return saved
+
+
+@wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.state_dict")
+def save_the_step_as_unfinished(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
+    saved, restart = upstream(self, *args, **kwargs), _restarts.get(self)
+    if restart and restart.step_is_unfinished and self.epoch_loop.restarting:
+        for counts in ("total", "current"):
+            saved["epoch_loop.batch_progress"][counts]["completed"] -= 1
+    return saved
+
+
+@wraps_in(
+    TRAINER,
+    PATCH,
+    "loops.training_epoch_loop",
+    "_TrainingEpochLoop.on_run_start",
+    inside=(*_GUARD, "lightning-resume-random"),
+)
+def start_the_next_pass(upstream: Upstream, self: Any, data_fetcher: Any) -> Any:
+    fit_loop = self.trainer.fit_loop
+    restart = _restarts.get(fit_loop)
+    if restart and self.restarting:
+        _go_on_inside_the_epoch(fit_loop)
+    if restart is None or self.restarting:
+        return upstream(self, data_fetcher)
+    if restart.states_for_next_pass:
+        fit_loop._combined_loader_states_to_load = restart.states_for_next_pass
+        fit_loop._restarting = True
+        fit_loop._load_combined_loader_states()
+        fit_loop._restarting = False
+        for loader in fit_loop._combined_loader.flattened:
+            end_resumed_pass(loader)
+    del _restarts[fit_loop]
+    if restart.is_after_epoch:
+        # On newer releases, this would keep the iterator that was made before the epoch's hooks.
+        fit_loop._resuming_from_checkpoint = False
+    return upstream(self, data_fetcher)
+
+
+def _go_on_inside_the_epoch(fit_loop: Any) -> None:
+    """Older releases count the epoch as begun a second time, and step its schedulers twice."""
+    for counts in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
+        counts.ready = counts.started = counts.processed + 1
+    # A plateau scheduler is left to upstream: its metric may be from before the checkpoint.
+    if not any(config.reduce_on_plateau for config in fit_loop.trainer.lr_scheduler_configs):
+        fit_loop._restarting = False
+
+
+@wraps_in(TRAINER, PATCH, "loops.training_epoch_loop", "_TrainingEpochLoop.advance")
+def finish_the_saved_step(upstream: Upstream, self: Any, data_fetcher: Any) -> Any:
+    restart = _restarts.get(self.trainer.fit_loop) if self.restarting else None
+    if not (restart and restart.has_stepped) or _was_validating(self.val_loop):
+        return upstream(self, data_fetcher)
+    self.restarting = False
+    if restart.step_is_unfinished:
+        return None  # Upstream goes on to what follows a step, such as a validation that is due.
+    self._batches_that_stepped += not self._should_accumulate()
+    if self.batch_progress.is_last_batch:
+        raise StopIteration
+    return upstream(self, data_fetcher)
+
+
+def _was_validating(val_loop: Any) -> bool:
+    batches = val_loop.batch_progress
+    has_begun = batches.current.ready > 0
+    return bool(
+        batches.current.ready > batches.current.completed
+        or (has_begun and not batches.is_last_batch)
+    )
+
+
+@PATCH.reproducer
+def resume_between_epochs() -> Seen:
+    from shimkit._rigs.lightning_job import fit_and_resume
+    from shimkit._rigs.reproducing import judge
+
+    whole, resumed = ([step.row for step in steps] for steps in fit_and_resume(saved_at=10))
+    text = f"resumed after epoch 0, it trains on rows {resumed[:3]}; epoch 1 has {whole[10:13]}"
+    is_first_order = resumed[:3] == whole[:3]
+    return judge(resumed, healthy=whole[10:], faulty=is_first_order or not resumed, text=text)
