@@ -1,0 +1,67 @@
+"""The loader on each release. `test_whole_job.py` has the trainer."""
+
+import importlib.metadata
+import itertools
+
+import pytest
+from packaging.version import Version
+
+from shimkit._rigs.torchtitan_loader import build_loader, import_loader, write_files
+from support.patches import assert_stays_out, assert_three_ways, switched
+
+RELEASE = Version(importlib.metadata.version("torchtitan"))
+USES_TORCHDATA = Version("0.4") > RELEASE
+FILES = [[f"{letter}{n}" + "." * (n % 5) for n in range(10)] for letter in "abcd"]
+
+import_loader()
+
+
+@pytest.mark.parametrize(
+    ("name", "last"),
+    [
+        ("resume-epoch", "0.2.2"),
+        ("state-buffers", "0.3.0"),
+        ("resume-settings", "0.3.0"),
+        ("resume-random", "0.3.0"),
+    ],
+)
+def test_three_ways(name, last):
+    if USES_TORCHDATA:
+        assert_three_ways(f"torchtitan-{name}", affected=Version(last) >= RELEASE)
+    else:
+        is_fixed = name in ("resume-epoch", "state-buffers")
+        assert_stays_out(f"torchtitan-{name}", "fixed-upstream" if is_fixed else "not-affected")
+
+
+def take(batches, count):
+    return [labels.tolist() for _, labels in itertools.islice(batches, count)]
+
+
+if USES_TORCHDATA:
+
+    @pytest.mark.parametrize("streaming", [True, False])
+    @pytest.mark.parametrize("rank", [0, 1])
+    def test_a_chain_of_resumes_through_three_passes(rank, streaming):
+        def build():
+            return build_loader(write_files(FILES), rank, streaming=streaming)
+
+        cuts, tokens, state = [3, 0, 10, 1, 4, 0, 9, 12], [], {}
+        for cut in cuts:
+            loader = build()
+            loader.load_state_dict(state)
+            tokens += take(loader, cut)
+            state = loader.state_dict()
+        assert tokens == take(build(), sum(cuts))
+
+    def test_checkpoints_pass_both_ways():
+        def resume(saving, loading):
+            first, resumed = (build_loader(write_files(FILES), 0) for _ in range(2))
+            with switched(**saving):
+                take(first, 3)
+                state = first.state_dict()
+            with switched(**loading):
+                resumed.load_state_dict(state)
+                return take(resumed, 3)
+
+        on, off = {"on": ["exact-resume"]}, {"off": ["all"]}
+        assert resume(on, off) == resume(off, on) == resume(off, off)
