@@ -1,0 +1,56 @@
+"""Tells a patch that a stream is about to be read, and by how many DataLoader workers."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from shimkit._core.patch import Patch, Upstream
+from shimkit._streams.pipeline import MODULE, is_a
+from shimkit._streams.steps import PREPARE, worker_info
+
+_WRAPPERS_DEEP = 4
+
+
+class Reading(NamedTuple):
+    dataset: Any
+    workers: int
+    by_loader: bool  # Or else directly, which may be no more than a look at the first row.
+
+
+def streams_in(dataset: Any, depth: int = _WRAPPERS_DEEP) -> list[Any]:
+    """Return the `datasets` streams that a DataLoader's dataset is, or holds in its attributes."""
+    module = sys.modules.get(MODULE)
+    if module is None or not is_a(dataset, "IterableDataset"):  # torch's class has that name too.
+        return []
+    if isinstance(dataset, module.IterableDataset):
+        return [dataset] if hasattr(dataset, "_distributed") else []  # A subclass may be a shell.
+    held = []
+    for value in getattr(dataset, "__dict__", {}).values() if depth else ():
+        items = value.values() if type(value) is dict else value
+        if type(value) not in (dict, list, tuple):
+            held.append(value)
+        elif is_a(next(iter(items), None), "IterableDataset"):  # And not a million rows.
+            held.extend(items)
+    return [stream for each in held for stream in streams_in(each, depth - 1)]
+
+
+def before_reading(patch: Patch, check: Callable[[Reading], None]) -> None:
+    """Declare the wrappers that call `check` at the start of each pass.
+
+    It runs before the workers are forked, so that a warning comes once and in the main process. For
+    workers that outlive a pass, or a stream hidden in a wrapper, it also runs in the first worker.
+    """
+
+    @patch.wraps("torch.utils.data.dataloader", "_BaseDataLoaderIter.__init__")
+    def before_loading(upstream: Upstream, self: Any, loader: Any) -> Any:
+        for stream in streams_in(loader.dataset):
+            check(Reading(stream, loader.num_workers, by_loader=True))
+        return upstream(self, loader)
+
+    @patch.wraps(MODULE, PREPARE)
+    def before_pass(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_being_built = not hasattr(self, "_state_dict")
+        pipeline, worker = upstream(self, *args, **kwargs), worker_info()
+        if not is_being_built and not (worker and worker.id):
+            check(Reading(self, worker.num_workers if worker else 0, by_loader=bool(worker)))
+        return pipeline
