@@ -7,7 +7,7 @@ import tempfile
 
 from shimkit._rigs.reproducing import offline_environment
 
-PIPELINES = 300
+PIPELINES = 200
 
 
 def main():

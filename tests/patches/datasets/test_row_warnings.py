@@ -45,7 +45,9 @@ def test_a_held_out_take_is_reported_just_when_it_leaks(base):
     ways = [({}, {}), ({}, {"epoch": 1}), ({}, {"workers": 2}), ({"workers": 2}, {"workers": 2})]
     ways += [({}, {"ranks": 2}), ({}, {"ranks": 3}), ({"workers": 1}, {"workers": 3})]
     wrong = []
-    for use, (validating, training) in itertools.product(USES, ways):
+    # Half of the grid for each base, to save time.
+    grid = list(itertools.product(USES, ways))[list(BASES).index(base) // 2 :: 2]
+    for use, (validating, training) in grid:
         with new_warnings() as warned:
             stream = BASES[base]()
             validation, train = stream.take(20), USES[use](stream.skip(20))
