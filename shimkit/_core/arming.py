@@ -34,12 +34,15 @@ class Arming:
         self._hook = ImportHook(self)
         self._engine: Engine | None = None
         self._packs: Packs | None = None
+        self._packs_variable = os.environ.get("SHIMKIT_PACKS")
         self._has_checked_variables = False
 
     def arm(self) -> None:
         """Watch future imports, catch up with past ones, and have child processes do the same."""
         self._hook.install()
         os.environ["SHIMKIT_ACTIVE"] = "1"
+        if self._packs_variable and _is_our_command():
+            return  # `shimkit run` has another path than its job. The other commands catch up.
         # While Python starts, `sys.path` still lacks the script's folder, where a pack may be.
         self._catch_up(is_path_final=not is_being_imported(sys.modules.get("site")))
 
@@ -86,6 +89,8 @@ class Arming:
             self._catch_up(is_path_final=True)
 
     def has_postponed_work(self) -> bool:
+        if self._packs_variable != os.environ.get("SHIMKIT_PACKS"):  # The script has set it.
+            return True
         return self._packs is not None and self._packs.may_be_found_now()
 
     def do_postponed_work(self) -> None:
@@ -116,7 +121,8 @@ class Arming:
         self._hook.report(targets, finished_only=True)
 
     def _load_packs(self, *, is_path_final: bool) -> None:
-        if not os.environ.get("SHIMKIT_PACKS"):
+        self._packs_variable = os.environ.get("SHIMKIT_PACKS")
+        if not self._packs_variable:
             return
         if self._packs is None:
             from shimkit._core.packs import Packs
@@ -151,6 +157,12 @@ class Arming:
             is_first = not self.failure
             self.failure = self.failure or describe(error)
             _warn_of_failure(self.failure, library, is_first=is_first)
+
+
+def _is_our_command() -> bool:
+    """Say whether this process is `shimkit ...` or `python -m shimkit ...`."""
+    words = getattr(sys, "orig_argv", [])[1:3]
+    return words == ["-m", "shimkit"] or any(os.path.basename(w) == "shimkit" for w in words[:1])
 
 
 def _warn_of_failure(reason: str, library: "Library | None", *, is_first: bool) -> None:

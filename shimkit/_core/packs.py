@@ -27,7 +27,8 @@ class Packs:
         self._found: set[str] = set()
         self._unreported: set[str] = set()  # Not found, or half built, and not yet warned of.
         self._path_tried: list[str] | None = None
-        atexit.register(self._report_missing)
+        if not os.environ.get(PACK_FOLDERS):  # Or this is a helper of a job that has its packs.
+            atexit.register(self._report_missing)
 
     def is_waiting(self) -> bool:
         return bool(self._unreported)
@@ -39,7 +40,7 @@ class Packs:
         self._path_tried = None
         for name in pack_names():
             if name not in self._found:
-                self._import(name)
+                self._import(name, is_path_final=is_path_final)
         if not self._found.issuperset(pack_names()):
             self._path_tried = list(sys.path)
         if is_path_final:
@@ -47,7 +48,7 @@ class Packs:
         for name in self._found & REGISTRY.broken_packs.keys():
             _warn(name)
 
-    def _import(self, name: str) -> None:
+    def _import(self, name: str, *, is_path_final: bool) -> None:
         is_first_try = name not in REGISTRY.broken_packs
         self._found.add(name)  # Also keeps a pack that calls shimkit from being imported twice.
         if is_first_try:
@@ -56,7 +57,8 @@ class Packs:
             module = _import_pack(name)
         except (Exception, SystemExit) as error:  # noqa: BLE001 - a pack must harm nothing else
             REGISTRY.broken_packs[name] = describe(error)
-            if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            is_itself = f"{name}.".startswith(f"{getattr(error, 'name', None)}.")
+            if isinstance(error, ModuleNotFoundError) and (is_itself or not is_path_final):
                 self._found.discard(name)
             else:
                 self._unreported.discard(name)

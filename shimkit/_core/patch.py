@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, get_args
 
 from shimkit._core.window import Window
 
@@ -69,6 +69,9 @@ class Patch:
                 raise ValueError(f"{name!r} must be lower-case words and hyphens, like 'team-fix'")
         if not isinstance(window, Window):
             raise TypeError(f"the window of {id} must be a Window, such as Window('1.0')")
+        window.check()
+        if topic not in get_args(Topic):
+            raise ValueError(f"the topic of {id} must be one of {get_args(Topic)}, not {topic!r}")
         self.id = id
         self.symptom = symptom
         self.cause = cause

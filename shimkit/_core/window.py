@@ -21,6 +21,16 @@ class Window(NamedTuple):
     fault_is_older: bool = False
     fault_since: str = ""
 
+    def check(self) -> None:
+        """Raise now for what could not be compared with a version later."""
+        for release in (self.first, *filter(None, (self.last, self.fixed, self.fault_since))):
+            try:
+                Version(release)
+            except (InvalidVersion, TypeError):
+                raise ValueError(
+                    f"a window takes releases such as '4.0', not {release!r}"
+                ) from None
+
     def may_have_fault_before(self, version: str | None) -> bool:
         """Say whether a release from before the window may have the fault all the same."""
         if self.fault_since:

@@ -42,10 +42,7 @@ class Site:
         self._call = self._upstream
         self.installed = False
 
-        @functools.wraps(self._original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return self._call(*args, **kwargs)
-
+        wrapper = self._new_wrapper()
         self._wrapper = type(found)(wrapper) if is_descriptor else wrapper
 
     def add(self, patch_id: str, target: Target) -> None:
@@ -73,6 +70,26 @@ class Site:
             return _resolve(module, self._attribute)[1] is self._wrapper
         except TargetMovedError:
             return False
+
+    def _new_wrapper(self) -> Function:
+        """A generator function gets a plain wrapper: a generator in between would cost each row."""
+
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            return self._call(*args, **kwargs)
+
+        async def awaiting(*args: Any, **kwargs: Any) -> Any:
+            return await self._call(*args, **kwargs)
+
+        original = self._original
+        wrapper: Function = awaiting if inspect.iscoroutinefunction(original) else plain
+        functools.update_wrapper(wrapper, original)
+        for name in ("cache_clear", "cache_info"):
+            if hasattr(original, name):
+                setattr(wrapper, name, getattr(original, name))
+        if self._is_inherited:  # Or pickle finds the base class's function under its name.
+            wrapper.__module__ = self._owner.__module__
+            wrapper.__qualname__ = f"{self._owner.__qualname__}.{self._name}"
+        return wrapper
 
     def _call_inherited(self, *args: Any, **kwargs: Any) -> Any:
         """Look the method up for each call, as Python would: a base class's may be replaced."""

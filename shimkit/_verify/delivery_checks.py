@@ -9,6 +9,18 @@ from shimkit._verify.readings import Reading, Readings
 from shimkit._verify.report import Finding, count, unread
 
 _NO_ROWS = Finding(None, "there are no rows to judge.")
+_NO_VIEW = Finding(
+    None,
+    "the loader's wrapper works on whole batches, which hide the rows. Verify the loader itself.",
+)
+_SPLIT_REMEDY = (
+    "Split the stream once, with split_dataset_by_node(stream, rank, world_size), and give every "
+    "rank the same seed for any shuffle before the split."
+)
+_PADDING_REMEDY = (
+    "DistributedSampler repeats a few rows to make the ranks equal. That is harmless in training; "
+    "its drop_last=True drops a few instead."
+)
 
 
 class _Reader(NamedTuple):
@@ -18,6 +30,8 @@ class _Reader(NamedTuple):
 
 def repeatable(readings: Readings) -> Finding:
     for rank, first in enumerate(readings.by_rank):
+        if first.has_stalled:
+            continue
         rows, again = first.rows, readings.read_rank(rank, "rereading").rows
         if rows != again:
             pairs = enumerate(itertools.zip_longest(rows, again))
@@ -42,6 +56,10 @@ def overlap(readings: Readings) -> Finding:
                 reached[row].add(_Reader(rank, -1 if batch.worker is None else batch.worker))
     occurs = Counter(readings.unsplit.rows)
     shared = [readers for row, readers in reached.items() if len(readers) > max(occurs[row], 1)]
+    if twins := _identical_ranks(readings):
+        return twins
+    if not readings.pipeline.shows_rows:
+        return _NO_VIEW
     if not shared:
         return held(readings.by_rank, "no row is shared", "among {rows}.")
 
@@ -52,10 +70,8 @@ def overlap(readings: Readings) -> Finding:
         who = f"ranks {one.rank} and {other.rank}"
         both = sum({one.rank, other.rank} <= {each.rank for each in readers} for readers in shared)
         total = len(set(readings.by_rank[one.rank].rows))
-        remedy = (
-            "Split the stream once, with split_dataset_by_node(stream, rank, world_size), and give "
-            "every rank the same seed for any shuffle before the split."
-        )
+        is_padding = readings.pipeline.pads_ranks and len(shared) < readings.pipeline.ranks
+        remedy = _PADDING_REMEDY if is_padding else _SPLIT_REMEDY
     else:
         who = f"workers {one.worker} and {other.worker} of rank {one.rank}"
         both = sum({one, other} <= readers for readers in shared)
@@ -72,10 +88,24 @@ def overlap(readings: Readings) -> Finding:
     return Finding(False, f"{text}{caveat} only if most rows occur twice.", remedy)
 
 
+def _identical_ranks(readings: Readings) -> Finding | None:
+    """A stream that repeats itself has each row often enough to hide that it was never split."""
+    first, *others = (reading.rows for reading in readings.by_rank)
+    delivered = len(first) + sum(map(len, others))
+    is_too_much = not readings.unsplit.is_whole or delivered > len(readings.unsplit.rows)
+    if is_too_much and len(set(first)) > 1 and first in others:
+        twin, rows = others.index(first) + 1, len(first)
+        text = f"ranks 0 and {twin} share {rows:,} of {count(rows, 'row')}."
+        return Finding(False, text, _SPLIT_REMEDY)
+    return None
+
+
 def complete(readings: Readings) -> Finding:
     expected = readings.unsplit.rows
     if not expected:
         return _NO_ROWS
+    if not readings.pipeline.shows_rows:
+        return _NO_VIEW
     difference = Difference(expected, (row for each in readings.by_rank for row in each.rows))
     lost = difference.lost.total()
     if not lost:
@@ -89,6 +119,8 @@ def complete(readings: Readings) -> Finding:
             "within the row budget; the others may come later.",
         )
     text = f"{lost:,} of {count(len(expected), 'row')} reach no rank."
+    if readings.pipeline.drops_last and not difference.unknown:
+        return Finding(False, text, "drop_last drops the short last batch of each rank and worker.")
     if difference.unknown and readings.unsplit.is_whole:
         return Finding(
             False,
@@ -100,13 +132,22 @@ def complete(readings: Readings) -> Finding:
         False,
         text,
         "Look for a stream that is split twice, a shuffle whose seed differs between ranks, a "
-        "skip() or take() after the split, and drop_last.",
+        "skip() or take() after the split, and a sampler's drop_last.",
     )
 
 
 def balance(readings: Readings) -> Finding:
     sizes = [len(reading.batches) for reading in readings.by_rank]
     ended = [rank for rank, reading in enumerate(readings.by_rank) if reading.is_whole]
+    for rank, reading in enumerate(readings.by_rank):
+        if reading.has_stalled:
+            return Finding(
+                False,
+                f"rank {rank} gave no row for {readings.timeout} s, "
+                f"after {count(sizes[rank], 'batch')}.",
+                "An endless stream spins when its share is empty or filtered away. If it is only "
+                "slow, raise the timeout.",
+            )
     if not any(sizes):
         return Finding(False, "no rank has a batch.", "Check the data files, and the filters.")
     if not ended:

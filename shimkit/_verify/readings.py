@@ -5,13 +5,17 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shimkit._verify.pipeline import Batch, Pipeline, Reader, rows_of
+from shimkit._verify.deadline import NoRowInTime, deadline
+from shimkit._verify.errors import CannotVerifyError
+from shimkit._verify.pipeline import Pipeline
 from shimkit._verify.progress import Progress
+from shimkit._verify.reader import Batch, Reader, rows_of
 
 
 class Reading(NamedTuple):
     batches: list[Batch]
-    is_whole: bool  # False if the budget ended it.
+    is_whole: bool  # False if the budget or the timeout ended it.
+    has_stalled: bool = False
 
     @property
     def rows(self) -> list[bytes]:
@@ -19,14 +23,21 @@ class Reading(NamedTuple):
 
 
 class Readings:
-    def __init__(self, pipeline: Pipeline, max_rows: int, progress: Progress) -> None:
+    def __init__(self, pipeline: Pipeline, max_rows: int, timeout: int, progress: Progress) -> None:
         self.pipeline = pipeline
         self.max_rows = max_rows
+        self.timeout = timeout
         self._progress = progress
 
     @functools.cached_property
     def unsplit(self) -> Reading:
-        return self._read(self.pipeline.open_whole(), self.max_rows, "the unsplit stream")
+        reading = self._read(self.pipeline.open_unsplit(), self.max_rows, "the unsplit stream")
+        if reading.has_stalled:
+            raise CannotVerifyError(
+                f"build(0, 1) gave no row for {self.timeout} s, after {len(reading.rows):,} rows. "
+                "If it is only slow, raise the timeout."
+            )
+        return reading
 
     @functools.cached_property
     def by_rank(self) -> list[Reading]:
@@ -47,16 +58,23 @@ class Readings:
     def _read(self, reader: Reader, budget: int, task: str) -> Reading:
         batches: list[Batch] = []
         rows = 0
-        for batch in self._shown(reader.batches(), budget, task):
-            if rows >= budget:
-                return Reading(batches, is_whole=False)
-            batches.append(batch)
-            rows += max(len(batch.rows), 1)
+        try:
+            for batch in self._shown(reader.batches(), budget, task):
+                if rows >= budget:
+                    return Reading(batches, is_whole=False)
+                batches.append(batch)
+                rows += max(len(batch.rows), 1)
+        except NoRowInTime:
+            return Reading(batches, is_whole=False, has_stalled=True)
         return Reading(batches, is_whole=True)
 
     def _shown(self, batches: Iterator[Batch], budget: int, task: str) -> Iterator[Batch]:
         rows = 0
-        for batch in batches:
+        while True:
+            with deadline(self.timeout):
+                batch = next(batches, None)
+            if batch is None:
+                return
             rows += len(batch.rows)
             self._progress.show(task, rows, budget)
             yield batch

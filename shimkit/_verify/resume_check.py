@@ -1,15 +1,17 @@
 """The `resume` check: stop each rank at seeded batches, and compare with the uninterrupted rows."""
 
-import functools
 import itertools
 import random
+import traceback
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from shimkit._core.errors import describe
+from shimkit._verify.deadline import NoRowInTime
 from shimkit._verify.delivery_checks import held
+from shimkit._verify.errors import without_our_frames
 from shimkit._verify.oracles import Difference, read_with_resumes
-from shimkit._verify.pipeline import Batch, Reader, rows_of
+from shimkit._verify.reader import Batch, Reader, rows_of
 from shimkit._verify.readings import Reading, Readings
 from shimkit._verify.report import Finding, count
 
@@ -21,6 +23,7 @@ class _Scenario(NamedTuple):
     epoch: int
     uninterrupted: Reading
     stops: list[int]  # After so many batches of the epoch.
+    next_epoch: Reading | None = None  # What has to follow, without another resume.
 
 
 def resume(readings: Readings, seed: int) -> Finding:
@@ -33,34 +36,42 @@ def resume(readings: Readings, seed: int) -> Finding:
     resumes, epochs = 0, set()
     for scenario in _scenarios(readings, random.Random(seed)):
         try:
-            fault = _fault_in(scenario, _run(readings, scenario))
+            fault = _try(readings, scenario)
+        except NoRowInTime:
+            fault = f"a resume gave no row for {readings.timeout} s"
         except Exception as error:  # noqa: BLE001 - a resume that raises has failed
-            last_line = describe(error).strip().rpartition("\n")[2]
-            return Finding(False, f"a resume raises {last_line} ({_where(scenario)}).")
+            return Finding(False, f"a resume raises {_with_place(error)} ({_where(scenario)}).")
         if fault:
             return Finding(False, f"{fault} ({_where(scenario)}).", _REMEDY)
         resumes += len(scenario.stops)
         epochs.add(scenario.epoch)
     if not resumes:
         return Finding(None, "no rank has two batches to stop between.")
-    where = "in two epochs." if len(epochs) > 1 else "in the only epoch that the stream has."
+    how = ", entered with set_epoch()" * readings.pipeline.open(0).has_epochs
+    where = f"in two epochs{how}." if len(epochs) > 1 else "in the only epoch that the stream has."
     return held(readings.by_rank, f"{count(resumes, 'resume')} are exact", where)
 
 
 def _scenarios(readings: Readings, rng: random.Random) -> Iterator[_Scenario]:
     """One early stop comes first: it gives the plainest numbers for what a resume costs."""
-    long_enough = [pair for pair in enumerate(readings.by_rank) if len(pair[1].batches) > 1]
+    long_enough = [
+        (rank, reading)
+        for rank, reading in enumerate(readings.by_rank)
+        if len(reading.batches) > 1 and not reading.has_stalled
+    ]
     for rank, reading in long_enough:
         length = len(reading.batches)
         yield _Scenario(rank, 0, reading, [rng.randint(length // 8 + 1, length // 4 + 1)])
     for rank, reading in long_enough:
-        yield _Scenario(rank, 0, reading, _stops(len(reading.batches), rng))
-        reader = readings.pipeline.open(rank)
+        reader, later = readings.pipeline.open(rank), Reading([], is_whole=True)
         if reader.has_epochs or reading.is_whole:
             _enter_epoch(readings, reader, 1, is_resumed=False)
             later = readings.read_rank(rank, "a later epoch of", reader)
-            if len(later.batches) > 1:
-                yield _Scenario(rank, 1, later, _stops(len(later.batches), rng))
+        has_later = len(later.batches) > 1 and not later.has_stalled
+        follows = later if has_later and reading.is_whole else None
+        yield _Scenario(rank, 0, reading, _stops(len(reading.batches), rng), follows)
+        if has_later:
+            yield _Scenario(rank, 1, later, _stops(len(later.batches), rng))
 
 
 def _stops(length: int, rng: random.Random) -> list[int]:
@@ -77,23 +88,35 @@ def _enter_epoch(readings: Readings, reader: Reader, epoch: int, *, is_resumed: 
         readings.take(reader.batches(), None, "an earlier epoch")
 
 
-def _run(readings: Readings, scenario: _Scenario) -> list[list[Batch]]:
-    length, stops = len(scenario.uninterrupted.batches), scenario.stops
-    counts = [after - before for before, after in itertools.pairwise([0, *stops, length])]
+def _try(readings: Readings, scenario: _Scenario) -> str:
+    """Run a chain of resumes, and say what went wrong, if anything."""
+    rank, length = scenario.rank, len(scenario.uninterrupted.batches)
+    counts = [after - before for before, after in itertools.pairwise([0, *scenario.stops, length])]
     if scenario.uninterrupted.is_whole:
         counts[-1] = length + 1  # Room for a stream that starts over.
-    return read_with_resumes(functools.partial(_read, readings, scenario), counts)
+    newest: list[Reader] = []
 
+    def read(batches: int | None, state: bytes | None) -> tuple[list[Batch], bytes]:
+        newest[:] = [reader := readings.pipeline.open(rank)]
+        _enter_epoch(readings, reader, scenario.epoch, is_resumed=state is not None)
+        if state is not None:
+            reader.load(state)
+        running = reader.batches()  # Held until the save, as a training loop holds its iterator.
+        return readings.take(running, batches, f"resuming rank {rank}"), reader.save()
 
-def _read(
-    readings: Readings, scenario: _Scenario, batches: int | None, state: bytes | None
-) -> tuple[list[Batch], bytes]:
-    reader = readings.pipeline.open(scenario.rank)
-    _enter_epoch(readings, reader, scenario.epoch, is_resumed=state is not None)
-    if state is not None:
-        reader.load(state)
-    running = reader.batches()  # Held until the save, as a training loop holds its iterator.
-    return readings.take(running, batches, f"resuming rank {scenario.rank}"), reader.save()
+    fault = _fault_in(scenario, read_with_resumes(read, counts))
+    if fault or scenario.next_epoch is None:
+        return fault
+    _enter_epoch(readings, newest[0], 1, is_resumed=True)
+    got, expected = (
+        readings.read_rank(rank, "the next epoch of", newest[0]).rows,
+        scenario.next_epoch.rows,
+    )
+    if len(got) != len(expected):
+        return f"the epoch after a resumed one has {len(got):,} of {count(len(expected), 'row')}"
+    return (
+        "" if got == expected else "the epoch after a resumed one has other rows, or another order"
+    )
 
 
 def _fault_in(scenario: _Scenario, pieces: list[list[Batch]]) -> str:
@@ -120,6 +143,12 @@ def _fault_in(scenario: _Scenario, pieces: list[list[Batch]]) -> str:
         return f"each resume {', and '.join(each)}"
     moved = sum(one != other for one, other in zip(expected, got, strict=False))
     return f"a resume changes the order of {moved:,} of {count(len(expected), 'row')}"
+
+
+def _with_place(error: Exception) -> str:
+    message = describe(error).strip().rpartition("\n")[2]  # A worker's holds its whole traceback.
+    frames = traceback.extract_tb(without_our_frames(error.__traceback__))
+    return message + "".join(f" at {each.filename}:{each.lineno}" for each in frames[-1:])
 
 
 def _about(number: float) -> int:

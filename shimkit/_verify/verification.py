@@ -17,13 +17,20 @@ _Checks = dict[str, Callable[[Readings], Finding]]
 
 
 def verify(
-    build: Callable[..., Any], ranks: int, workers: int, batch_size: int, max_rows: int, seed: int
+    build: Callable[..., Any],
+    ranks: int,
+    workers: int,
+    batch_size: int,
+    max_rows: int,
+    timeout: int,
+    seed: int,
 ) -> Report:
     for name, value, least in (
         ("ranks", ranks, 1),
         ("workers", workers, 0),
         ("the batch size", batch_size, 1),
         ("the row budget", max_rows, 1),
+        ("the timeout", timeout, 1),
     ):
         if not isinstance(value, int) or value < least:
             raise CannotVerifyError(f"{name} must be a whole number from {least} up, not {value!r}")
@@ -37,7 +44,8 @@ def verify(
     progress = Progress()
 
     def read() -> Readings:
-        return Readings(Pipeline(build, ranks, workers, batch_size), max_rows, progress)
+        pipeline = Pipeline(build, ranks, workers, batch_size, timeout)
+        return Readings(pipeline, max_rows, timeout, progress)
 
     try:
         readings = read()

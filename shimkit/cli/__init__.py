@@ -5,7 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from shimkit import __version__
+from shimkit import ShimkitWarning, __version__
+from shimkit._core.arming import ARMING
 from shimkit.cli._text import UsageError
 
 _VERIFY_OPTIONS = {
@@ -13,6 +14,7 @@ _VERIFY_OPTIONS = {
     "workers": "DataLoader workers on each rank (default: 0)",
     "batch_size": "rows in a batch (default: 1)",
     "max_rows": "the row budget (default: 50000)",
+    "timeout": "seconds to wait for any one batch (default: 120)",
     "seed": "picks where the stream is stopped (default: 0)",
 }
 
@@ -21,7 +23,7 @@ def main(argv: "Sequence[str] | None" = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         return _dispatch(words)
-    except UsageError as error:
+    except (UsageError, ShimkitWarning) as error:
         print(f"shimkit: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -41,6 +43,9 @@ def _dispatch(words: list[str]) -> int:
         _parser().print_help()
         return 0
     arguments = _parser().parse_args(words)
+    if arguments.command != "verify":  # These report a failure, where strict mode would raise it.
+        os.environ.pop("SHIMKIT_STRICT", None)
+    ARMING.catch_up()
     if arguments.command == "check":
         from shimkit.cli import check
 

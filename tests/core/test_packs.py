@@ -1,6 +1,7 @@
 """Outside patches get all that ours get, and a broken pack harms nothing else."""
 
 import json
+import sys
 
 import pytest
 
@@ -149,6 +150,8 @@ def test_a_pack_beside_the_script_reaches_children(toy, pack, method, active):
         ("import nowhere", "No module named 'nowhere'"),
         ("not Python at all", "SyntaxError"),
         ("raise SystemExit(3)", "SystemExit: 3"),
+        ("Patch('a-b', symptom='', cause='', cure='', window=Window('4.x'))", "not '4.x'"),
+        ("Patch('a-b', symptom='', cause='', cure='', topic='data')", "must be one of"),
         ("del MEAN", "it binds no Patch to a name"),
         ("MEAN.id = 'toy-fix'", "'toy-fix' is already taken"),
         ("IDLE = Patch('team-idle', symptom='', cause='', cure='')", "team-idle wraps nothing"),
@@ -186,3 +189,28 @@ def test_a_path_in_place_of_a_name_gets_the_name(toy):
 
 def test_the_manuals_pack_works_as_written():
     assert_examples_run("docs/packs.md")
+
+
+@pytest.mark.parametrize("active", ["", "1"])
+def test_the_script_may_name_its_packs_itself(toy, pack, active):
+    pack()
+    code = f"import os; os.environ.update({NAMED}); import shimkit; {ANSWER}"
+    assert toy.output(code, SHIMKIT_ACTIVE=active) == ["wrong+team"]
+
+
+@pytest.mark.parametrize("launcher", [[], ["-m", "shimkit", "run", sys.executable]])
+@pytest.mark.parametrize("folder", ["..", "project"])
+def test_a_pack_that_needs_the_scripts_folder_in_strict_mode(toy, pack, folder, launcher):
+    pack(folder=folder)
+    toy.append(f"{folder}/our_team/Patches.py", "import neighbour")
+    toy.write("project/neighbour.py", "")
+    toy.write("project/job.py", JOB)
+    words = [*launcher, toy.folder / "project/job.py", "spawn"]
+    finished = toy.python(*words, SHIMKIT_STRICT="1", **NAMED)
+    assert (finished.stdout.split(), finished.stderr) == (["wrong+team"] * 2, "")
+
+
+def test_status_lists_a_missing_pack_in_strict_mode_too(toy):
+    assert (
+        "failed    nowhere" in toy.cli("status", SHIMKIT_PACKS="nowhere", SHIMKIT_STRICT="1").stdout
+    )

@@ -238,3 +238,22 @@ def test_a_probe_undoes_what_was_applied_before_it_could_run(toy):
     toy.append(FIX, 'PATCH.wraps("toy.early", "answer")(mend)')
     code = "import shimkit, toy.early as e; print(e.answer()); import toy.core; print(e.answer())"
     assert toy.output(code) == ["right+fix", "right"]
+
+
+def test_an_inherited_method_still_pickles(inheriting):
+    code = "import pickle; print(pickle.loads(pickle.dumps(core.Sub.method)) is core.Sub.method)"
+    assert inheriting.output(START + code, SHIMKIT_ENABLE="all") == ["True"]
+
+
+def test_async_and_cached_functions_stay_what_they_are(toy):
+    toy.append("toy/core.py", "import functools\ncached = functools.cache(lambda: 'cached')")
+    toy.append("toy/core.py", "async def fetch(): return 'fetched'")
+    toy.append(FIX, 'PATCH.wraps("toy.core", "cached")(mend)')
+    toy.append(FIX, "async def later(upstream): return await upstream() + '+fix'")
+    toy.append(FIX, 'PATCH.wraps("toy.core", "fetch")(later)')
+    code = """
+import asyncio, inspect
+print(inspect.iscoroutinefunction(core.fetch), asyncio.run(core.fetch()))
+print(core.cached(), core.cached.cache_info().currsize, core.cached.cache_clear())
+"""
+    assert toy.output(START + code) == ["True", "fetched+fix", "cached+fix", "1", "None"]

@@ -6,6 +6,7 @@ import enum
 import itertools
 import os
 import random
+import re
 
 import datasets
 import numpy as np
@@ -14,6 +15,7 @@ import PIL.Image
 import pyarrow
 import pytest
 import torch
+from accelerate.data_loader import prepare_data_loader
 from datasets.distributed import split_dataset_by_node
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -60,10 +62,42 @@ def padded(rows):
     return torch.nn.utils.rnn.pad_sequence([torch.ones(row["x"] + 1) for row in rows])
 
 
+def sampled(rows, **options):
+    def build(rank, size):
+        sampler = torch.utils.data.DistributedSampler(range(rows), size, rank)
+        return StatefulDataLoader(list(range(rows)), 8, sampler=sampler, **options)
+
+    return build
+
+
+def prepared(rank, size):
+    loader = torch.utils.data.DataLoader(table(range(64)), batch_size=8)
+    options = {"use_stateful_dataloader": True, "dispatch_batches": False}
+    return prepare_data_loader(loader, num_processes=size, process_index=rank, **options)
+
+
+class Wrapper:
+    def __init__(self, loader, change):
+        self.loader, self.change = loader, change
+
+    def __iter__(self):
+        return map(self.change, self.loader)
+
+    def __getattr__(self, name):
+        return getattr(vars(self).get("loader"), name)
+
+
 SHARED = table()
 SOUND = {
     "split for us": (table, {"ranks": 2, "workers": 2, "batch_size": 3}),
     "one object": (lambda: SHARED, {}),
+    "a new loader over one dataset": (lambda: StatefulDataLoader(SHARED, 2), {}),
+    "a DistributedSampler": (sampled(64), {"ranks": 2}),
+    "accelerate's loader": (prepared, {"ranks": 2}),
+    "a wrapper": (
+        lambda rank, size: Wrapper(sampled(64)(rank, size), lambda batch: batch),
+        {"ranks": 2},
+    ),
     "defaults": (lambda rank=0, world_size=1: Numbers(range(rank, 40, world_size)), {"ranks": 4}),
     "true duplicates": (lambda: table([1, 2] * 20), {"ranks": 2}),
     "NaN": (lambda: table([float("nan"), 1.0] * 20).with_format("torch"), {"ranks": 2}),
@@ -83,6 +117,7 @@ def test_a_sound_pipeline_passes(name):
     assert report.ok is True, report
     assert str(report).endswith("5 passed, 0 failed, 0 unproven")
     assert "in two epochs" in report.checks[1].detail
+    assert len(list(SHARED)) == 40
 
 
 def test_ranks_that_ignore_their_rank():
@@ -136,7 +171,7 @@ def test_an_unseeded_shuffle():
         (lambda position: 0, "a resume starts over"),
         (lambda position: position + 3, "each resume loses about 3 rows"),
         (lambda position: position - 2, "each resume repeats about 2 rows"),
-        (lambda position: "lost", "a resume raises TypeError"),
+        (lambda position: "lost", f"'str' and 'int' at {__file__}:"),
     ],
 )
 def test_a_state_that_is_wrong(remembers, says):
@@ -191,6 +226,58 @@ def test_a_patch_that_the_user_has_switched_off_is_tried():
     report = shimkit.verify(lambda: table().map(unchanged))
     assert "Unsetting SHIMKIT_DISABLE cures this" in failures(report)["resume"]
     assert os.environ["SHIMKIT_DISABLE"] == "all"
+
+
+def test_a_state_that_cuts_every_later_epoch_short():
+    class KeepsItsStart(Numbers):
+        start = 0
+
+        def __iter__(self):
+            self.position = self.start
+            return super().__iter__()
+
+        def load_state_dict(self, state):
+            self.start = state["position"]
+
+    detail = failures(shimkit.verify(lambda: KeepsItsStart(range(40))))["resume"]
+    assert re.match(r"the epoch after a resumed one has \d+ of 40 rows", detail)
+
+
+def test_a_wrapper_that_works_on_batches_leaves_the_rows_unproven():
+    report = shimkit.verify(lambda rank, size: Wrapper(sampled(64)(rank, size), torch.neg), ranks=2)
+    assert results(report) == dict.fromkeys(CHECKS, True) | {"overlap": None, "complete": None}
+
+
+def test_drop_last_and_a_samplers_padding_are_named():
+    dropping = failures(shimkit.verify(sampled(108, drop_last=True), ranks=2))
+    assert dropping["complete"].startswith("12 of 108 rows reach no rank. drop_last")
+    assert "DistributedSampler repeats" in failures(shimkit.verify(sampled(101), 2))["overlap"]
+
+
+@pytest.mark.parametrize("times", [3, None])
+def test_repeating_does_not_hide_a_forgotten_split(times):
+    report = shimkit.verify(lambda rank, size: table().repeat(times), ranks=2, max_rows=240)
+    assert "ranks 0 and 1 share 120 of 120 rows" in failures(report)["overlap"]
+
+
+def test_a_dataset_without_an_iterator_ends_at_its_length():
+    class Squares(torch.utils.data.Dataset):
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return index * index
+
+    assert shimkit.verify(Squares).checks[3].detail == "all 20 rows are delivered."
+
+
+def test_an_endless_stream_with_an_empty_rank_does_not_hang():
+    def build(rank, size):
+        share = split_dataset_by_node(table(shards=2), rank, size)
+        return share.filter(lambda row: row["x"] < 20).repeat(None)
+
+    report = shimkit.verify(build, ranks=2, max_rows=60, timeout=3)
+    assert failures(report)["balance"].startswith("rank 1 gave no row for 3 s, after 0 batches.")
 
 
 ENDLESS = range(10**15)
@@ -273,6 +360,7 @@ def test_digests_follow_the_contents_alone():
     [
         (SHARED, {}, "must be a function"),
         (lambda path: None, {}, r"takes \(path\)"),
+        (lambda path, split="train": None, {}, r"takes \(path, split"),
         (lambda: None, {}, "build returned None"),
         (lambda: {"train": SHARED}, {}, "pick one of 'train'"),
         (lambda: Numbers([1]), {"ranks": 2}, r"\(rank, world_size\)"),
