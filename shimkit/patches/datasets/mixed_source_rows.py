@@ -1,8 +1,10 @@
+from collections.abc import Callable
 from typing import Any
 
-from shimkit._streams.pipeline import MODULE, is_a, is_in_a_worker
-from shimkit._streams.steps import PREPARE, steps
-from shimkit.patching import Patch, Seen, Upstream, Window
+from shimkit._streams.mended_pass import Pass, track_passes
+from shimkit._streams.pipeline import is_a, is_in_a_worker
+from shimkit._streams.steps import inputs, steps, worker_info
+from shimkit.patching import Patch, Seen, Window, warn_once
 
 PATCH = Patch(
     "datasets-mixed-source-rows",
@@ -17,14 +19,41 @@ PATCH = Patch(
 )
 
 
-@PATCH.wraps(MODULE, PREPARE)
-def keep_reading_rows(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
-    pipeline = upstream(self, *args, **kwargs)
-    if not (is_in_a_worker() and self._formatting and is_a(pipeline, "FormattedExamplesIterable")):
+def keep_reading_rows(make_pipeline: Callable[[], Any], this_pass: Pass) -> Any:
+    pipeline, worker = make_pipeline(), worker_info()
+    if not (worker and this_pass.dataset._formatting and _is_mixed(pipeline)):
         return pipeline
-    if not pipeline.iter_arrow and any(step.iter_arrow for step in steps(pipeline)):
-        pipeline.force_convert_to_python = True  # This step is the pass's own, and shares keep it.
+    if worker.id >= pipeline.num_shards:
+        return pipeline
+    share = pipeline.shard_data_sources(worker.num_workers, worker.id, contiguous=False)
+    if share.iter_arrow:
+        pipeline.force_convert_to_python = True  # This formatter is the pass's own. Shares keep it.
+        if this_pass.resumes_faulty_stream(PATCH) and not _has_tables_of_one_row(share):
+            warn_once(
+                f"This checkpoint was saved from a stream with the fault that {PATCH.id} mends: "
+                f"{PATCH.symptom} The mended stream goes on after the last table that was begun, "
+                "so the other rows of the tables up to there are missed in this epoch."
+            )
+        this_pass.note_mended(PATCH)
     return pipeline
+
+
+def _is_mixed(step: Any) -> bool:
+    return not step.iter_arrow and any(each.iter_arrow for each in steps(step))
+
+
+def _has_tables_of_one_row(step: Any) -> bool:
+    """Such a share lost nothing. A shuffle makes one, before 5.1.0."""
+    if is_a(step, "RebatchedArrowExamplesIterable"):
+        return bool(step.batch_size == 1)
+    return bool(inputs(step)) and all(map(_has_tables_of_one_row, inputs(step)))
+
+
+def _may_be_mended(step: Any) -> bool:
+    return hasattr(step, "ex_iterables") and is_in_a_worker() and _is_mixed(step)
+
+
+track_passes(PATCH, _may_be_mended, keep_reading_rows)
 
 
 @PATCH.reproducer

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shimkit._streams.pipeline import MODULE, TRACKER, is_a, shallow_copy
-from shimkit.patching import Patch, Seen, Upstream, Window
+from shimkit.patching import Patch, Seen, Upstream, Window, warn_once
 
 PATCH = Patch(
     "datasets-node-split",
@@ -29,7 +29,16 @@ def split_whole_rounds(upstream: Upstream, self: Any) -> Any:
 
         # Rows left over from the shared batches may still fill one of this rank's.
         batches = shallow_copy(batcher, drop_last_batch=False).iter_arrow()
+        # With the patch, only the last round leaves a position that is not a whole number of them.
+        was_unpatched = batcher._state_dict and batcher._state_dict["batch_idx"] % self.step
         while group := list(itertools.islice(batches, self.step)):
+            if was_unpatched:
+                was_unpatched = False
+                warn_once(
+                    f"This checkpoint goes back to a stream with the fault that {PATCH.id} mends: "
+                    f"{PATCH.symptom} From here on this rank reads only its part, and the other "
+                    "ranks' positions do not match. Start the data over: do not load their states."
+                )
             tables = [table for _, table in group]
             yield group[0][0], pyarrow.concat_tables(tables, promote_options="permissive")
 

@@ -82,6 +82,27 @@ def test_a_position_in_a_stream_that_was_mended_as_it_was_built_is_refused():
         assert read(case.build(), None, state)[0] == numbers(case.build())
 
 
+@pytest.mark.parametrize(
+    ("patch_id", "case", "rest"),
+    [
+        (
+            "datasets-mixed-source-rows",
+            Case("arrow", 1, ("concat-generator-1", "torch"), workers=2),
+            range(3, 12),
+        ),
+        ("datasets-node-split", Case("arrow", 1, ("split",), ranks=2), range(1, 12, 2)),
+    ],
+)
+def test_an_old_position_that_the_mended_stream_goes_on_from_is_reported(patch_id, case, rest):
+    if state_of(patch_id) != "applied":
+        pytest.skip("this release does not have the fault")
+    with in_worker(0, case.workers):
+        with switched(off=["all"]):
+            _, state = read(case.build(), 1)
+        with pytest.warns(ShimkitWarning, match=patch_id):
+            assert read(case.build(), None, state)[0] == list(rest)
+
+
 def test_a_skip_that_begins_after_the_checkpoint_is_mended():
     def build():
         return concatenate_datasets([source("arrow", 1).skip(1), source("arrow", 1, 12).skip(7)])

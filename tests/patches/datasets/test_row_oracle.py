@@ -122,7 +122,7 @@ def test_a_position_in_the_faulty_stream_is_never_misplaced_in_silence():
                 assert (after, warned) == (as_it_was, []), f"{case}, {reader}"
             elif any("starts over" in message for message in warned):
                 assert after == mended, f"{case}, {reader}"
-            elif after != as_it_was:
+            elif after != as_it_was and not warned:
                 last = mended.index(before[-1]) if before else -1
                 rest = mended[last + 1 :]
                 assert after == rest[len(rest) - len(after) :], f"{case}, {reader}"
