@@ -27,9 +27,13 @@ def share_the_input(
     upstream: Upstream, self: Any, num_shards: int, index: int, *args: Any, **kwargs: Any
 ) -> Any:
     share = upstream(self, num_shards, index, *args, **kwargs)
-    if share is not self or min(num_shards, self.num_shards) < 2:
+    if share is not self:
         return share
     this_pass = starting_pass()
+    if min(num_shards, self.num_shards) < 2:  # The share is the whole, so the rows are right.
+        if this_pass and any(map(_cannot_be_reseeded, steps(self))):
+            return shallow_copy(self, ex_iterable=self.ex_iterable.shard_data_sources(1, 0))
+        return share
     if this_pass and not this_pass.may_mend(PATCH):
         return share
     return shallow_copy(
@@ -37,6 +41,11 @@ def share_the_input(
         ex_iterable=self.ex_iterable.shard_data_sources(num_shards, index, *args, **kwargs),
         split_when_sharding=self.split_when_sharding if this_pass else _SHARED_WHEN_BUILT,
     )
+
+
+def _cannot_be_reseeded(step: Any) -> bool:
+    """On 4.5.0, a worker raises AttributeError on this source, unless sharing has replaced it."""
+    return hasattr(step, "shift_rngs") and is_a(step, "ShuffledDataSourcesArrowExamplesIterable")
 
 
 def refuse_faulty_position(make_pipeline: Callable[[], Any], this_pass: Pass) -> Any:

@@ -20,6 +20,7 @@ KNOWN = [
     Case("generator", 6, ("split", "skip-2"), ranks=2),
     Case("arrow", 6, ("split", "skip-5"), ranks=2, workers=2),
     Case("generator", 3, ("split", "skip-2"), ranks=2, workers=3),
+    Case("arrow", 1, ("split", "shuffle", "skip-5"), ranks=2, workers=1),
     Case("generator", 4, ("split", "skip-2", "shard"), ranks=2),
     Case("arrow", 2, ("split", "skip-2", "concat-arrow-2", "shuffle"), ranks=2),
     Case("generator", 2, ("split", "interleave"), ranks=2),

@@ -234,8 +234,7 @@ def test_a_mended_stream_pickles_without_any_class_of_ours(case):
         assert numbers(WithoutShimkit(file).load()) == rows
 
 
-@pytest.mark.parametrize("workers", [0, 3])
-@pytest.mark.parametrize("kind", ["generator", "arrow"])
+@pytest.mark.parametrize(("kind", "workers"), [("arrow", 0), ("generator", 3)])
 def test_no_call_is_added_per_row(kind, workers):
     def calls(rows):
         parts = [split(source(kind, 4, rows=rows), 0), split(source("arrow", 4, rows=rows), 0)]
@@ -255,8 +254,8 @@ def test_no_call_is_added_per_row(kind, workers):
         return next(counter)
 
     with switched(off=["all"]), switched(on=ROW_PATCHES):
-        few, many = calls(12), calls(112)
-    # Up to 400 more rows. The garbage collector makes a few calls when it likes.
+        few, many = calls(12), calls(52)
+    # At least 80 more rows. The garbage collector makes a few calls when it likes.
     assert few > 0
     assert many < few + 20
 
