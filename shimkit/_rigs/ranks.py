@@ -4,13 +4,20 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+
+_TICK = 0.05
+_STUCK_TICKS = 12
+# The files of torch in which a rank waits for a collective.
+_WAITING_IN = ("distributed_c10d.py", "distributed.py", "graph.py")
 
 
 class Outcome(NamedTuple):
@@ -23,27 +30,40 @@ class Outcome(NamedTuple):
 
 
 def run_ranks(
-    function: Callable[[int], Any], world_size: int = 2, deadline: float = 120
+    function: Callable[[int], Any],
+    world_size: int = 2,
+    deadline: float = 120,
+    *,
+    until_stuck: bool = False,
+    until: Callable[[], bool] = lambda: False,
 ) -> list[Outcome]:
     """Call `function(rank)` in forked processes that share a process group.
 
     Import the libraries first, so that the ranks need not. As under a launcher, the group's store
-    outlives any rank. Ranks still running after `deadline` seconds are killed.
+    outlives any rank. Ranks still running after `deadline` seconds are killed, and count as hung.
+    So are they once `until()` is true, or with `until_stuck`, once all stand still in collectives.
     """
     import torch.distributed  # noqa: F401
 
     with tempfile.TemporaryDirectory(prefix="shimkit-ranks-") as scratch:
         context = multiprocessing.get_context("fork")
+        job = _with_stuck_mark(function, Path(scratch)) if until_stuck else function
         processes = [
-            context.Process(target=_rank_main, args=(function, rank, world_size, Path(scratch)))
+            context.Process(target=_rank_main, args=(job, rank, world_size, Path(scratch)))
             for rank in range(world_size)
         ]
         end = time.monotonic() + deadline
         try:
             for process in processes:
                 process.start()
-            for process in processes:
-                process.join(max(0, end - time.monotonic()))
+            stuck_ticks = 0
+            while time.monotonic() < end and stuck_ticks < _STUCK_TICKS / 2 and not until():
+                running = [rank for rank, process in enumerate(processes) if process.is_alive()]
+                if not running:
+                    break
+                are_stuck = all(Path(scratch, f"{rank}.stuck").exists() for rank in running)
+                stuck_ticks = stuck_ticks + 1 if are_stuck else 0
+                processes[running[0]].join(_TICK)
             return [
                 _outcome(Path(scratch, str(rank)), p.exitcode) for rank, p in enumerate(processes)
             ]
@@ -59,6 +79,42 @@ def results_of(outcomes: list[Outcome]) -> list[Any]:
     if failed := [outcome for outcome in outcomes if outcome.kind != "returned"]:
         raise RuntimeError("\n".join(each.traceback or f"a rank {each.kind}" for each in failed))
     return [outcome.value for outcome in outcomes]
+
+
+def is_stranded(outcomes: list[Outcome]) -> bool:
+    """Say whether the job hung, or died of Gloo's complaint about a lost or mismatched peer."""
+    errors = [outcome.value.lower() for outcome in outcomes if outcome.kind == "raised"]
+    has_finished = all(outcome.kind == "returned" for outcome in outcomes)
+    return not has_finished and all("gloo" in error for error in errors)
+
+
+def _with_stuck_mark(function: Callable[[int], Any], scratch: Path) -> Callable[[int], Any]:
+    """Keep a file in `scratch` while the rank waits in one and the same collective."""
+
+    def watch(mark: Path, thread: int) -> None:
+        import torch.distributed as dist
+
+        groups: Any = dist.distributed_c10d._world.pg_names
+        previous, ticks = None, 0
+        while True:
+            time.sleep(_TICK)
+            frame = sys._current_frames()[thread]
+            counts = [group._get_sequence_number_for_group() for group in tuple(groups)]
+            position = (frame.f_code, frame.f_lasti, counts)
+            is_waiting = frame.f_code.co_filename.endswith(_WAITING_IN)
+            del frame
+            previous, ticks = position, ticks + 1 if is_waiting and position == previous else 0
+            if ticks == _STUCK_TICKS:
+                mark.touch()
+            elif not ticks:
+                mark.unlink(missing_ok=True)
+
+    def watched(rank: int) -> Any:
+        arguments = (scratch / f"{rank}.stuck", threading.get_ident())
+        threading.Thread(target=watch, args=arguments, daemon=True).start()
+        return function(rank)
+
+    return watched
 
 
 def _rank_main(function: Callable[[int], Any], rank: int, world_size: int, scratch: Path) -> None:

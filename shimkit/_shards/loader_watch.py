@@ -1,72 +1,184 @@
-"""The empty-shard guard of a bare loader, which has to find out whether it is for training."""
+"""The guard of a hand-written loop, which sees only its loaders' passes and its backward passes."""
 
-import itertools
-from collections.abc import Iterable, Iterator
+import atexit
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from shimkit._shards.empty_shard import NOTHING, SPIN_PASSES, Watch, supervising, supervisor
+from shimkit._core.errors import ShimkitWarning
+from shimkit._shards import collectives
+from shimkit._shards.collectives import Groups, rank_and_world_size
+from shimkit._shards.message import Reporter
+from shimkit._shards.monitor import Monitor, innermost, loop_monitors
+from shimkit._shards.notes import Phase
+from shimkit._shards.verdict import SPIN_PASSES
+
+NO_BATCH: Any = object()
+
+_EXIT_PATIENCE = 0.5  # Seconds that an exiting rank gives a peer that is still in its pass.
+_LOOK_EVERY = 0.1  # Seconds between two looks at the peers, in a run of empty passes.
+
+_opening = threading.local()  # Whether this thread is fetching a guarded loader's first batch.
 
 
-class LoaderWatch(Watch):
-    """For a loader in the user's own loop, which is a training loader once it feeds a backward."""
+class _Loops:
+    """What the loaders of this process share."""
 
-    _steps = 0
-    _backward_ran = False
-    _channels = itertools.count()
-    _feeding: "LoaderWatch | None" = None
+    backward_ran = False  # A counter here would make `torch.compile` recompile each step.
+    backward_seen = 0
+    open_passes = 0
+    peers_are_behind = False
+    enter_phase: Callable[[Phase], Any] | None = None
 
     @classmethod
-    def before_backward(cls) -> None:
-        """Credit the loader that gave the latest batch."""
-        watch = cls._feeding
-        if watch is not None and not watch.has_trained:
-            watch.has_trained = True
-            watch._channel = f"loader-{next(cls._channels)}"
-            watch.fed(cls._steps)
-        cls._backward_ran = True  # A counter here would make `torch.compile` recompile each step.
+    def backward_count(cls) -> int:
+        """Return a number that has grown if a backward pass ran since the last call."""
+        cls.backward_seen += cls.backward_ran
+        cls.backward_ran = False
+        return cls.backward_seen
 
-    @classmethod
-    def _step(cls) -> int:
-        """Return the number of batches so far that were followed by a backward pass."""
-        cls._steps += cls._backward_ran
-        cls._backward_ran = False
-        return cls._steps
+
+def loop_monitor(reporter: Reporter) -> Monitor | None:
+    """Return the monitor of this thread's hand-written loops, and start it if there is none."""
+    if innermost():
+        return None
+    if loop_monitors and not (loop_monitors[0].groups and loop_monitors[0].groups.are_alive()):
+        loop_monitors.pop().close()
+        _Loops.enter_phase = None
+    if not loop_monitors and (groups := Groups.find()):
+        monitor = Monitor(reporter, groups)
+        monitor.open()
+        loop_monitors.append(monitor)
+        _Loops.enter_phase = collectives.untraced(monitor.enter)
+    is_ours = loop_monitors and loop_monitors[0].owner == threading.get_ident()
+    return loop_monitors[0] if is_ours else None
+
+
+def run_backward(backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    _Loops.backward_ran = True
+    if (enter_phase := _Loops.enter_phase) is None or innermost():
+        return backward(*args, **kwargs)
+    enter_phase(Phase.BACKWARD)
+    try:
+        return backward(*args, **kwargs)
+    finally:
+        enter_phase(Phase.BETWEEN_EPOCHS)
+
+
+def reporter_for(trainer: str, *more_remedies: str) -> Reporter:
+    remedies = (
+        "iterate shimkit.lockstep(loader), which ends each pass where the first rank runs out",
+        *more_remedies,
+        "loop until a number of steps, with no collective between epochs",
+    )
+    return Reporter(trainer, rank_and_world_size(), uneven_remedies=remedies)
+
+
+class LoaderWatch:
+    """One loader. It counts as a training loader once a backward pass has run during its pass."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.reporter = reporter
+        self._has_trained = False
+        self._has_stepped = False  # One of those backward passes synced with the peers.
+        self._empty_passes = 0
+        self._last_look = 0.0
 
     def over(self, batches: Iterable[Any], epoch: int, *, resumed: bool) -> Iterator[Any]:
         """Yield one pass unchanged. A `resumed` pass may well have nothing left."""
-        if supervisor():
-            yield from batches
+        if innermost() or getattr(_opening, "is_open", False):
+            yield from batches  # A trainer, or a loader around this one, knows better.
             return
-        if self.has_trained:
-            self.between_passes()
-        batches = iter(batches)
-        with supervising(self.trainer):  # The loader may wrap another guarded one.
-            batch = next(batches, NOTHING)
-        if batch is NOTHING:
-            if not resumed:
-                self._judge(epoch)
-            return
-        if self.has_trained:
-            self.fed(self._step())
+        monitor = loop_monitor(self.reporter)
+        _opening.is_open = True
         try:
-            while batch is not NOTHING:
-                self._step()
-                LoaderWatch._feeding = self
+            batches = iter(batches)
+            batch = next(batches, NO_BATCH)
+        finally:
+            _opening.is_open = False
+        if batch is NO_BATCH:
+            self._end_empty_pass(monitor, epoch, resumed=resumed)
+            return
+        self._empty_passes = 0
+        backward_count = _Loops.backward_count()
+        first_step = self._begin_pass(monitor)
+        ran_out = False
+        try:
+            while batch is not NO_BATCH:
+                if monitor:
+                    monitor.update(has_new_batch=True)
                 yield batch
                 del batch  # Upstream does not hold a batch while it loads the next.
-                batch = next(batches, NOTHING)
+                batch = next(batches, NO_BATCH)
+            ran_out = True
         finally:
-            if LoaderWatch._feeding is self:
-                LoaderWatch._feeding = None
-        if self.has_trained:
-            self.between_passes()
+            self._has_trained |= _Loops.backward_count() > backward_count
+            if monitor:
+                self._end_pass(monitor, epoch, first_step, ran_out=ran_out)
 
-    def _judge(self, epoch: int) -> None:
-        if self.has_trained:
-            self.check(epoch, self._step())
-            if self.empty_passes == SPIN_PASSES and not self._is_joined:
-                self.warn(epoch, f"No rank has had a batch for {SPIN_PASSES} epochs.")
-        else:
-            self._count_empty_pass()
-            if not self._is_joined:
-                self.warn(epoch, "That is harmless if this loader is not for training.")
+    def _begin_pass(self, monitor: Monitor | None) -> int:
+        if not monitor:
+            return 0
+        _Loops.open_passes += 1
+        monitor.update(is_in_pass=True)
+        return monitor.progress.step
+
+    def _end_pass(self, monitor: Monitor, epoch: int, first_step: int, *, ran_out: bool) -> None:
+        _Loops.open_passes -= 1
+        if monitor not in loop_monitors or monitor.owner != threading.get_ident() or innermost():
+            return  # An abandoned iterator is being collected.
+        step = monitor.progress.step
+        monitor.update(is_in_pass=_Loops.open_passes > 0, has_new_batch=False)
+        self._has_stepped |= step > first_step
+        if not ran_out and step == first_step:
+            return  # A look at the first batch.
+        monitor.update(loader_passes=monitor.progress.loader_passes + 1)
+        monitor.end_pass(
+            epoch, step if step > first_step else None, ran_out=ran_out, was_empty=False
+        )
+        if ran_out:
+            monitor.check_next_collective()
+            _look_at_peers(monitor)
+            return
+        try:
+            _look_at_peers(monitor)
+        except (
+            ShimkitWarning
+        ) as error:  # Strict, but a generator that is being closed cannot raise.
+            logging.getLogger("shimkit").error("%s", error)
+
+    def _end_empty_pass(self, monitor: Monitor | None, epoch: int, *, resumed: bool) -> None:
+        if collectives.is_inside_join():
+            return
+        self._empty_passes += not resumed
+        if monitor and (
+            self._empty_passes <= 1 or time.monotonic() > self._last_look + _LOOK_EVERY
+        ):
+            self._last_look = time.monotonic()
+            is_epoch = self._has_stepped and not resumed and self._empty_passes == 1
+            monitor.update(loader_passes=monitor.progress.loader_passes + 1)
+            step = monitor.progress.step if is_epoch else None
+            monitor.end_pass(epoch, step, ran_out=True, was_empty=True)
+            _look_at_peers(monitor)
+        if monitor:
+            monitor.check_next_collective()
+        if not (resumed or self._has_trained):
+            self.reporter.warn(epoch, "That is harmless if this loader is not for training.")
+        elif self._empty_passes == SPIN_PASSES:
+            self.reporter.warn(epoch, f"It has had no batch for {SPIN_PASSES} epochs.")
+
+
+def _look_at_peers(monitor: Monitor) -> None:
+    passes = monitor.progress.loader_passes
+    notes = monitor.warn_of_drift(of_peers_too=True)
+    _Loops.peers_are_behind = any(note.progress.loader_passes < passes for note in notes)
+
+
+@atexit.register
+def _close() -> None:
+    for monitor in loop_monitors:
+        if monitor.is_checking and _Loops.peers_are_behind:
+            monitor.look_before_exit(_EXIT_PATIENCE)
+        monitor.close()

@@ -2,7 +2,12 @@
 
 import contextlib
 import copy
+import gc
+import itertools
 import pickle
+import random
+import threading
+import time
 
 import pytest
 import torch
@@ -10,14 +15,16 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import shimkit
-from shimkit._rigs.ranks import results_of, run_ranks
-from shimkit._shards.empty_shard import SPIN_PASSES
+from shimkit._rigs.ranks import results_of
+from shimkit._shards.verdict import SPIN_PASSES
 from support import shards
-from support.shards import assert_reported, completed, row, unguarded, with_warnings
+from support.shards import assert_reported, completed, observe, row, unguarded, with_warnings
 
 
 class Loop:
     """A hand-written training loop. A subclass sets `model` and `optimizer` up."""
+
+    rows_per_batch = 1
 
     def prepare(self, loader):
         raise NotImplementedError
@@ -26,15 +33,32 @@ class Loop:
         raise NotImplementedError
 
     def stream(self, *batches, **options):
-        return self.prepare(DataLoader(shards.Passes(*batches, **options)))
+        return self.prepare(
+            DataLoader(shards.Passes(*(self.rows_per_batch * n for n in batches), **options))
+        )
+
+    @property
+    def ddp(self):
+        return self.model
 
     def join(self):
-        return self.model.join()
+        return self.ddp.join()
 
     def step(self, batch):
         self.backward(self.model(batch["x"])["loss"])
         self.optimizer.step()
         self.optimizer.zero_grad()
+
+    def train_until(self, loader, max_steps):
+        steps = 0
+        while steps < max_steps:
+            for batch in loader:
+                self.step(batch)
+                steps += 1
+                if steps == max_steps:
+                    break
+        dist.barrier()
+        return steps
 
     def train(self, loader, epochs=3, *, around=contextlib.nullcontext, dataset=None):
         steps = 0
@@ -57,6 +81,216 @@ def training(make, sizes, epochs=3):
     return job
 
 
+def until_a_step(loop, rank):
+    return loop.train_until(loop.stream(3, 0 if rank else 3, 3), 9)
+
+
+def dealt_anew_until_a_step(loop, rank):
+    rows, steps = shards.Dealt(rank, shards.deals()["at a rollover"]), 0
+    loader = loop.prepare(DataLoader(rows))
+    for epoch in range(99):
+        rows.set_epoch(epoch)
+        getattr(loader, "set_epoch", id)(epoch)
+        for batch in loader:
+            loop.step(batch)
+            if (steps := steps + 1) == 12:
+                return steps
+    return steps
+
+
+def agreeing_on_each_batch(loop, rank):
+    loader, steps = loop.stream(*((2, 0, 2) if rank else (3,))), 0
+    for _ in range(3):
+        batches = iter(loader)
+        while True:
+            batch = next(batches, None)
+            has_batch = torch.tensor(int(batch is not None))
+            dist.all_reduce(has_batch, dist.ReduceOp.MIN)
+            if not has_batch:
+                break
+            loop.step(batch)
+            steps += 1
+    return steps
+
+
+def agreeing_after_a_send(loop, rank):
+    """On Gloo, this makes the two ranks' counts of collectives differ."""
+    if rank:
+        loop.unanswered = [dist.irecv(torch.ones(1), 0, tag=tag) for tag in range(9)]
+    return agreeing_on_each_batch(loop, rank)
+
+
+def polling_a_buffer(loop, rank):
+    class Buffer(torch.utils.data.IterableDataset):
+        ready_at = 0
+
+        def __iter__(self):
+            if time.monotonic() >= self.ready_at:
+                yield from [row(1)] * 2 * loop.rows_per_batch
+                self.ready_at = self.ready_at or time.monotonic() + rank
+
+    return loop.train_until(loop.prepare(DataLoader(Buffer())), 4)
+
+
+def evaluating_on_the_training_loader(loop, rank):
+    loader = loop.stream(2, 0 if rank else 2)
+    steps = loop.train(loader, 1)
+    dist.all_reduce(torch.tensor(len(list(loader))))
+    return steps
+
+
+def peeking_on_one_rank(loop, rank):
+    loader = loop.stream(2, 0)
+    steps = loop.train(loader, 1)
+    if rank == 0:
+        assert next(iter(loader), None) is None
+    return steps + loop.train(loop.stream(2), 1)
+
+
+def training_a_probe_first(loop, rank):
+    if rank == 0:
+        probe, loader = shards.Net(), loop.stream(1, 0)
+        for batch in itertools.chain(loader, loader):
+            loop.backward(probe(batch["x"])["loss"])
+    return loop.train(loop.stream(2, 0), 2)
+
+
+def with_a_slow_save(loop, rank):
+    loader = loop.stream(2, 0)
+    for step, batch in enumerate(loader):
+        loop.step(batch)
+        if step == 1 and rank == 0:
+            time.sleep(0.4)
+            break
+    time.sleep(0 if rank else 0.4)
+    return 2 + loop.train(loader, 1)
+
+
+def frozen_inside_join(loop, rank):
+    @contextlib.contextmanager
+    def join():
+        with loop.join():
+            gc.freeze()
+            yield
+
+    return loop.train(loop.stream(2, 0 if rank else 2), 2, around=join) + 2 * rank
+
+
+def with_local_steps(loop, rank):
+    """As in local SGD: the ranks take different numbers of steps, and meet after each epoch."""
+    loader = loop.stream(1 if rank else 3)
+    for _ in range(2):
+        for batch in loader:
+            with loop.ddp.no_sync():
+                loop.step(batch)
+            time.sleep(0.1)
+        dist.all_reduce(torch.ones(1))
+    return 2
+
+
+def with_an_asynchronous_collective(loop, rank):
+    """Rank 1 must not be held in it: rank 0 joins only once it has heard from rank 1."""
+    loader, store = loop.stream(1), dist.distributed_c10d._get_default_store()
+    for batch in loader:
+        loop.step(batch)
+    if rank == 0:
+        store.wait(["issued"])
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    store.set("issued", "yes")
+    work.wait()
+    return 1
+
+
+# Each job, its number of steps, and the most warnings that it may get.
+VALID = {
+    until_a_step: (9, 2),
+    dealt_anew_until_a_step: (12, 2),
+    agreeing_on_each_batch: (4, 2),
+    agreeing_after_a_send: (4, 2),
+    polling_a_buffer: (4, 3),
+    evaluating_on_the_training_loader: (2, 0),
+    peeking_on_one_rank: (4, 2),
+    training_a_probe_first: (2, 0),
+    with_a_slow_save: (2, 0),
+    frozen_inside_join: (4, 0),
+    with_local_steps: (2, 0),
+    with_an_asynchronous_collective: (1, 0),
+}
+
+
+def zipped(loop, rank):
+    first, second = loop.stream(2, 0 if rank else 2), loop.stream(2)
+    for _ in range(2):
+        for batch, _ in zip(first, second, strict=False):
+            loop.step(batch)
+    dist.barrier()
+
+
+def with_a_new_loader_each_epoch(loop, rank):
+    for size in (2, 0 if rank else 2):
+        loop.train(loop.stream(size), 1)
+
+
+def in_the_first_epoch(loop, rank):
+    loop.train(loop.stream(0 if rank else 2), 1)
+
+
+def after_a_join_that_is_kept(loop, rank):
+    loader, kept = loop.stream(2, 0 if rank else 2), loop.join()
+    loop.train(loader, 1, around=lambda: kept)
+    loop.train(loader, 1)
+
+
+def while_a_thread_opens_a_loader(loop, rank):
+    slow = loop.stream(0, pause_when_empty=600)
+    threading.Thread(target=list, args=[slow], daemon=True).start()
+    loop.train(loop.stream(2, 0 if rank else 2), 2)
+
+
+def with_a_buffer(loop, rank):
+    """DDP broadcasts it in the forward pass, so the peer never reaches its backward pass."""
+    model = shards.Net()
+    model.register_buffer("count", torch.zeros(1))
+    loop.model = torch.nn.parallel.DistributedDataParallel(model)
+    loop.train(loop.stream(2, 0 if rank else 2), 2)
+
+
+EMPTY = [
+    with_a_buffer,
+    zipped,
+    with_a_new_loader_each_epoch,
+    in_the_first_epoch,
+    after_a_join_that_is_kept,
+    while_a_thread_opens_a_loader,
+]
+
+
+def random_loop(make, seed):
+    """Return a job with random batch counts, in a loop of a random shape."""
+    generator = random.Random(seed)
+    sizes = shards.random_passes(generator)
+    max_steps, meets, joins = (generator.random() < chance for chance in (0.5, 0.3, 0.15))
+    reduces_loss = generator.random() < 0.3 and not joins
+
+    def job(rank):
+        loop, steps = make(), 0
+        loader = loop.stream(*sizes[rank])
+        for _ in range(99 if max_steps and not joins else 3):
+            with loop.join() if joins else contextlib.nullcontext():
+                for batch in loader:
+                    if reduces_loss:
+                        dist.all_reduce(torch.ones(1))
+                    loop.step(batch)
+                    steps += 1
+                    if max_steps and not joins and steps == 8:
+                        return steps
+            if meets:
+                dist.barrier()
+        return steps
+
+    return job
+
+
 class LoaderGuardTests:
     """`make` is a fixture that gives a function that builds a `Loop` inside a rank."""
 
@@ -71,7 +305,7 @@ class LoaderGuardTests:
         self.assert_fault(job)
 
     def assert_fault(self, job):
-        shards.assert_stuck(unguarded(job, shards.HANG))
+        shards.assert_stuck(unguarded(job))
 
     def test_a_loader_that_never_trained_warns_once(self, make):
         job = with_warnings(training(make, [(0,), (0,)]))
@@ -91,15 +325,89 @@ class LoaderGuardTests:
             loop, rows = make(), shards.Dealt(rank, kept)
             return loop.train(loop.prepare(DataLoader(rows)), epoch + 1, dataset=rows)
 
-        outcome = run_ranks(job)[empty]
+        outcome = observe(job).outcomes[empty]
         assert_reported(outcome, self.name, empty, epoch)
         assert "still has data" in outcome.value
         self.assert_fault(job)
 
     def test_a_one_shot_stream_that_ends_early_on_one_rank(self, make):
-        with shards.short_patience(0.5):
-            outcome = run_ranks(training(make, [(5, 0), (2, 0)]))[1]
+        outcome = observe(training(make, [(5, 0), (2, 0)])).outcomes[1]
         assert_reported(outcome, self.name, 1, 1)
+        assert "shimkit.lockstep" in outcome.value
+
+    @pytest.mark.parametrize("job", VALID)
+    def test_a_valid_job_finishes(self, make, job):
+        steps, most_warnings = VALID[job]
+        with shards.fast_clock() if job is with_a_slow_save else contextlib.nullcontext():
+            seen = observe(lambda rank: job(make(), rank))
+        assert seen.results == [steps, steps]
+        assert len(seen.warnings) <= most_warnings, seen.warnings
+
+    @pytest.mark.parametrize("job", EMPTY)
+    def test_an_empty_shard_raises_at_the_next_collective(self, make, job):
+        outcome = observe(lambda rank: job(make(), rank)).outcomes[1]
+        assert outcome.error == "EmptyShardError", outcome
+        assert outcome.value.startswith(f"{self.name}: empty shard on rank 1 of 2")
+
+    @pytest.mark.parametrize("short", [0, 2])
+    def test_an_uneven_shard_raises_at_the_next_collective(self, make, short):
+        job = training(make, [(2,) if rank == short else (4,) for rank in range(3)], epochs=1)
+        outcome = observe(job, 3).outcomes[short]
+        assert_reported(outcome, self.name, short, 0, "uneven", ranks=3)
+        assert f"rank {short}: at step 2; last ran out at step 2, in epoch 0" in outcome.value
+        assert "shimkit.lockstep(loader)" in outcome.value
+        shards.assert_stuck(unguarded(job, ranks=3))
+
+    @pytest.mark.parametrize("then", ["exits", "waits by other means"])
+    def test_an_uneven_shard_that_meets_no_collective_warns(self, make, then):
+        def job(rank):
+            loop = make()
+            for batch in loop.stream(2 if rank else 4):
+                loop.step(batch)
+            time.sleep(0 if then == "exits" else 600)
+
+        (warning,) = observe(job, until_warned=True).warnings
+        assert warning.startswith(f"{self.name}: uneven shard on rank 1 of 2 in epoch 0.")
+
+    def test_a_loop_with_its_own_backward_warns(self, make):
+        def job(rank):
+            loop = make()
+            for batch in loop.stream(2 if rank else 4):
+                loop.ddp(batch["x"])["loss"].backward()
+            dist.barrier()
+
+        (warning,) = observe(job, until_warned=True).warnings
+        assert "uneven shard on rank 1 of 2" in warning
+        assert "another collective than this barrier" in warning
+
+    def test_ranks_in_separate_groups_need_not_be_even(self, make):
+        def job(rank):
+            loop, groups = make(), [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
+            model = torch.nn.parallel.DistributedDataParallel(
+                shards.Net(), process_group=groups[rank // 2]
+            )
+            for batch in loop.stream(3 if rank < 2 else 1):
+                time.sleep(0.15)
+                loop.backward(model(batch["x"])["loss"])
+            dist.barrier()
+
+        assert observe(job, 4).results == [None] * 4
+
+    @pytest.mark.parametrize("seed", range(8))
+    def test_random_loops_follow_the_rule(self, make, seed):
+        shards.assert_follows_the_rule(random_loop(make, seed), must_raise=False)
+
+    def test_lockstep_finishes_uneven_shards(self, make):
+        def job(rank):
+            loop = make()
+            loader = shimkit.lockstep(loop.stream(*[(4,), (4, 0, 4), (2,)][rank]))
+            return [loop.train(loader, 1) for _ in range(3)]
+
+        seen = observe(job, 3)
+        assert seen.results == [[2, 0, 2]] * 3
+        (warning,) = seen.warnings
+        assert "rank 2 ran out after 2 batches" in warning
+        assert "unread on ranks 0-1" in warning
 
     @pytest.mark.parametrize(
         ("sizes", "steps"),
@@ -113,21 +421,26 @@ class LoaderGuardTests:
         def job(rank):
             return training(make, [(4,), (2,)], epochs=6 if rank else 3)(rank)
 
-        assert completed(job) == [12, 12]
+        seen = observe(job)
+        assert seen.results == [12, 12]
+        assert seen.warnings[0].startswith(f"{self.name}: uneven shard on rank 1 of 2")
+        assert "different epochs" in seen.warnings[0]
+        errors = [error for error in completed(shards.strictly(job)) if error]
+        assert "different epochs" in str(errors[0])
 
     def test_a_slow_peer_is_waited_for(self, make):
         def job(rank):
             loop = make()
-            loader = loop.stream(2, 0, pause_when_empty=2 * rank)
+            loader = loop.stream(2, 0, pause_when_empty=rank / 2)
             return loop.train(loader, epochs=2)
 
-        with shards.short_patience(1):
+        with shards.fast_clock():
             assert completed(job) == [2, 2]
 
     def test_a_loop_that_spins_on_a_used_up_stream_warns(self, make):
         job = with_warnings(training(make, [(2, 0), (2, 0)], SPIN_PASSES + 1))
         for _, (warning,) in completed(job):
-            assert f"No rank has had a batch for {SPIN_PASSES} epochs" in warning
+            assert f"It has had no batch for {SPIN_PASSES} epochs" in warning
 
     @pytest.mark.parametrize("sizes", [(0,), (2, 0)], ids=["from the start", "later"])
     def test_join(self, make, sizes):
@@ -136,15 +449,6 @@ class LoaderGuardTests:
             return loop.train(loop.stream(*(sizes if rank else (2,))), around=loop.join)
 
         assert completed(job) == [6, sum(sizes)]
-
-    def test_the_guard_is_back_after_join(self, make):
-        def job(rank):
-            loop = make()
-            loader = loop.stream(2, 0 if rank else 2)
-            loop.train(loader, 1, around=loop.join)
-            loop.train(loader, 1)
-
-        assert_reported(run_ranks(job)[1], self.name, 1, 1)
 
     def test_an_evaluation_loader_in_train_mode_only_warns(self, make):
         def job(rank):

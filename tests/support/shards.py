@@ -1,4 +1,4 @@
-"""What the tests of the empty-shard guards share. Run as a module, it is a rank under torchrun."""
+"""What the tests of the shard guards share. Run as a module, it is a rank under torchrun."""
 
 import contextlib
 import os
@@ -7,9 +7,11 @@ import runpy
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import datasets
@@ -19,7 +21,7 @@ import torch.distributed as dist
 from datasets.distributed import split_dataset_by_node
 
 import shimkit
-from shimkit._rigs.ranks import results_of, run_ranks
+from shimkit._rigs.ranks import is_stranded, results_of, run_ranks
 from support.patches import switched
 
 HANG = 3  # Seconds. The same runs take well under one when they are healthy.
@@ -101,9 +103,68 @@ def completed(function):
     return results_of(run_ranks(function))
 
 
-def unguarded(function, deadline=60):
+def unguarded(function, deadline=120, ranks=2):
     with switched(off=["*-empty-shard"]):
-        return run_ranks(function, deadline=deadline)
+        return run_ranks(function, ranks, deadline, until_stuck=True)
+
+
+class Observed(NamedTuple):
+    outcomes: list
+    warnings: list  # Of all ranks, also those that hung.
+
+    @property
+    def results(self):
+        return results_of(self.outcomes)
+
+    @property
+    def is_named(self):
+        return bool(self.warnings) or any(o.error == "EmptyShardError" for o in self.outcomes)
+
+
+def observe(function, ranks=2, *, until_warned=False):
+    """Run a job with its warnings recorded, and not raised as they are elsewhere in the tests."""
+    with tempfile.TemporaryDirectory() as folder:
+
+        def record(message, category, *details):
+            if category is shimkit.ShimkitWarning:
+                Path(folder, f"{os.getpid()}.partial").write_text(str(message))
+                Path(folder, f"{os.getpid()}.partial").rename(f"{folder}/{time.time_ns()}.txt")
+
+        def recording(rank):
+            warnings.simplefilter("always", shimkit.ShimkitWarning)
+            warnings.showwarning = record
+            return function(rank)
+
+        def warned():
+            return [path.read_text() for path in sorted(Path(folder).glob("*.txt"))]
+
+        outcomes = run_ranks(recording, ranks, 60, until=lambda: until_warned and bool(warned()))
+        return Observed(outcomes, warned())
+
+
+def random_passes(generator, ranks=2, passes=3):
+    """Return each rank's number of batches in each pass. Most ranks are like the first."""
+    usual = [generator.choice([1, 2, 3, 4]) for _ in range(passes)]
+    return [
+        [generator.choice([0, 1, 2, 3, 5]) if generator.random() < 0.25 else n for n in usual] + [2]
+        for _ in range(ranks)
+    ]
+
+
+def assert_follows_the_rule(job, ranks=2, *, must_raise):
+    """A job that finishes and trains without the guards does so with them. Any other is named.
+
+    `job` returns its number of steps. Return whether it is valid.
+    """
+    off = unguarded(job, ranks=ranks)
+    if all(outcome.kind == "returned" and outcome.value for outcome in off):
+        assert observe(job, ranks).results == results_of(off)
+        return True
+    on = observe(job, ranks, until_warned=not must_raise)
+    assert on.is_named, (off, on)
+    if must_raise:
+        assert any(outcome.error == "EmptyShardError" for outcome in on.outcomes), (off, on)
+    return False
 
 
 def assert_same_when_unguarded(function):
@@ -116,14 +177,13 @@ def assert_same_when_unguarded(function):
 
 def assert_stuck(outcomes):
     """The job neither finished nor said what is wrong. Gloo may abort on mismatched collectives."""
-    assert any(outcome.kind != "returned" for outcome in outcomes), outcomes
-    for outcome in outcomes:
-        assert outcome.kind != "raised" or "gloo" in outcome.value.lower(), outcome.traceback
+    assert is_stranded(outcomes), outcomes
 
 
-def assert_reported(outcome, trainer, rank, epoch):
+def assert_reported(outcome, trainer, rank, epoch, fault="empty", ranks=2):
     assert outcome.error == "EmptyShardError", outcome.traceback or outcome
-    assert outcome.value.startswith(f"{trainer}: empty shard on rank {rank} of 2 in epoch {epoch}.")
+    headline = f"{trainer}: {fault} shard on rank {rank} of {ranks} in epoch {epoch}."
+    assert outcome.value.startswith(headline), outcome.value
     assert "Likely causes:\n  - " in outcome.value
     assert "Remedies:\n  - " in outcome.value
     assert outcome.traceback.count("Likely causes:") == 1
@@ -156,8 +216,13 @@ def strictly(function):
     return strict
 
 
-def short_patience(seconds):
-    return mock.patch("shimkit._shards.empty_shard.MID_PASS_WAIT", seconds)
+@contextlib.contextmanager
+def fast_clock(factor=200):
+    """Speed up the guards' clock, so that a second of a test stands for minutes."""
+    start = time.monotonic()
+    clock = mock.Mock(sleep=time.sleep, monotonic=lambda: (time.monotonic() - start) * factor)
+    with mock.patch("shimkit._shards.monitor.time", clock):
+        yield
 
 
 def assert_torchrun_fails(test_file, function, message):

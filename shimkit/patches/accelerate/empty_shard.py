@@ -1,23 +1,35 @@
-"""A prepared loader with nothing in it ends in silence, or crashes on a batch of `None`."""
+"""A prepared loader that runs out early ends in silence, or crashes on a batch of `None`.
+
+The shared code in `_shards` is told of each pass and each backward pass. When a rank's pass has
+ended, it checks that rank's next collective against what the peers are waiting in.
+"""
 
 import inspect
 from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from shimkit._shards.empty_shard import NOTHING, Watch, rank_and_world_size, supervisor
-from shimkit._shards.loader_watch import LoaderWatch
+from shimkit._shards.collectives import rank_and_world_size
+from shimkit._shards.loader_watch import (
+    NO_BATCH,
+    LoaderWatch,
+    loop_monitor,
+    reporter_for,
+    run_backward,
+)
+from shimkit._shards.message import Reporter
+from shimkit._shards.monitor import innermost
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "accelerate-empty-shard",
     topic="shards",
-    symptom="A rank whose prepared loader is empty skips the epoch while its peers hang. With "
-    "dispatch_batches, an empty rank 0 gives an unrelated TypeError.",
+    symptom="A rank whose prepared loader is empty or shorter moves on while its peers hang. "
+    "With dispatch_batches, an empty rank 0 gives an unrelated TypeError.",
     cause="DataLoaderShard ends like any finished epoch, and DataLoaderDispatcher broadcasts a "
     "batch of None.",
-    cure="Raises EmptyShardError if the loader has fed a backward pass and a peer still has data, "
-    "or in place of the dispatcher's crash. Warns if the loader may be for evaluation.",
+    cure="Raises EmptyShardError if that rank enters a collective while a peer waits for it in a "
+    "backward pass, or in place of the dispatcher's crash. Warns where the job may be valid.",
     window=Window("1.0.0", fault_is_older=True),
     upstream="https://github.com/huggingface/transformers/issues/32090",
     needs=("torch",),
@@ -29,9 +41,13 @@ _watches: WeakKeyDictionary[Any, LoaderWatch] = WeakKeyDictionary()
 _dispatched_any: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
+def _reporter() -> Reporter:
+    return reporter_for("accelerate", "set dispatch_batches=True, so that rank 0 reads for all")
+
+
 def _watch_of(loader: Any) -> LoaderWatch:
     if loader not in _watches:
-        _watches[loader] = LoaderWatch("accelerate", rank_and_world_size())
+        _watches[loader] = LoaderWatch(_reporter())
     return _watches[loader]
 
 
@@ -49,14 +65,14 @@ def _is_resuming(loader: Any) -> bool:
 
 def _without_placeholder(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
     """Before 1.9, an empty loader yields `None` and then crashes. End as later releases do."""
-    first = next(batches, NOTHING)
+    first = next(batches, NO_BATCH)
     if first is None and inspect.isgenerator(batches):
         # A collate function may return None too, but then upstream has a batch in hand.
         names = inspect.getgeneratorlocals(batches)
         if "dataloader_iter" in names and names.keys().isdisjoint({"current_batch", "batch_index"}):
             loader.end()
             return
-    if first is not NOTHING:
+    if first is not NO_BATCH:
         yield first
         del first
         yield from batches
@@ -72,7 +88,14 @@ def _skip_first_batches(upstream: Upstream, dataloader: Any, *args: Any, **kwarg
 
 @PATCH.wraps("accelerate.accelerator", "Accelerator.backward")
 def _backward(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
-    LoaderWatch.before_backward()
+    return run_backward(upstream, self, *args, **kwargs)
+
+
+@PATCH.wraps("accelerate.accelerator", "Accelerator.prepare_model")
+def _prepare_model(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
+    loop_monitor(
+        _reporter()
+    )  # Ahead of DDP's first collective, so that all ranks then have a note.
     return upstream(self, *args, **kwargs)
 
 
@@ -94,8 +117,9 @@ def _iterate_dispatcher(upstream: Upstream, self: Any) -> Iterator[Any]:
     except (TypeError, ValueError):
         if _dispatched_any.get(self, True):
             raise
-        watch = Watch(
-            f"accelerate (under {supervisor()})" if supervisor() else "accelerate",
+        trainer = innermost()
+        reporter = Reporter(
+            f"accelerate (under {trainer.reporter.trainer})" if trainer else "accelerate",
             rank_and_world_size(),
             causes=(
                 "a filter or a split by rank leaves rank 0 no rows",
@@ -109,7 +133,7 @@ def _iterate_dispatcher(upstream: Upstream, self: Any) -> Iterator[Any]:
             ),
         )
         detail = "Rank 0 reads for all ranks (dispatch_batches), and has no batch for them."
-        raise watch.error(self.iteration, detail) from None
+        raise reporter.error(self.iteration, detail) from None
 
 
 @PATCH.reproducer

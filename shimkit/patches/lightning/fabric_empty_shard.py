@@ -1,25 +1,29 @@
-"""A Fabric loader with nothing in it ends like any finished epoch."""
+"""A Fabric loader that runs out early ends like any finished epoch.
+
+The shared code in `_shards` is told of each pass and each backward pass. When a rank's pass has
+ended, it checks that rank's next collective against what the peers are waiting in.
+"""
 
 from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from shimkit._shards.empty_shard import rank_and_world_size
-from shimkit._shards.loader_watch import LoaderWatch
+from shimkit._shards.loader_watch import LoaderWatch, loop_monitor, reporter_for, run_backward
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "lightning-fabric-empty-shard",
     topic="shards",
-    symptom="A rank whose loader is empty skips the epoch while its peers hang.",
+    symptom="A rank whose loader is empty or shorter moves on while its peers hang.",
     cause="The loader from Fabric.setup_dataloaders ends like any finished epoch, whatever the "
     "other ranks hold.",
-    cure="Raises EmptyShardError if the loader has fed a backward pass and a peer still has data. "
-    "Warns if the loader may be for evaluation.",
+    cure="Raises EmptyShardError if that rank enters a collective while a peer waits for it in a "
+    "backward pass. Warns where the job may be valid.",
     window=Window("2.2.0", fault_is_older=True),
     needs=("torch",),
 )
 
+_NAME = "Lightning Fabric"
 # Kept beside the loaders, so that they pickle and copy as they do without the patch.
 _watches: WeakKeyDictionary[Any, LoaderWatch] = WeakKeyDictionary()
 
@@ -28,7 +32,7 @@ _watches: WeakKeyDictionary[Any, LoaderWatch] = WeakKeyDictionary()
 @PATCH.wraps("lightning.fabric.wrappers", "_FabricDataLoader.__iter__")
 def _iterate(upstream: Upstream, self: Any) -> Iterator[Any]:
     if self not in _watches:
-        _watches[self] = LoaderWatch("Lightning Fabric", rank_and_world_size())
+        _watches[self] = LoaderWatch(reporter_for(_NAME))
     has_loaded_state = getattr(self._dataloader, "next_iter_state", None) is not None  # torchdata
     yield from _watches[self].over(upstream(self), self._num_iter_calls, resumed=has_loaded_state)
 
@@ -36,7 +40,15 @@ def _iterate(upstream: Upstream, self: Any) -> Iterator[Any]:
 @PATCH.wraps("lightning_fabric.fabric", "Fabric.backward")
 @PATCH.wraps("lightning.fabric.fabric", "Fabric.backward")
 def _backward(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
-    LoaderWatch.before_backward()
+    return run_backward(upstream, self, *args, **kwargs)
+
+
+@PATCH.wraps("lightning_fabric.fabric", "Fabric.setup")
+@PATCH.wraps("lightning.fabric.fabric", "Fabric.setup")
+@PATCH.wraps("lightning_fabric.fabric", "Fabric.setup_module")
+@PATCH.wraps("lightning.fabric.fabric", "Fabric.setup_module")
+def _setup(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
+    loop_monitor(reporter_for(_NAME))  # Ahead of DDP's first collective, so all ranks have a note.
     return upstream(self, *args, **kwargs)
 
 
@@ -46,7 +58,7 @@ def _reproduce() -> Seen:
 
     import torch
 
-    from shimkit._rigs.ranks import results_of, run_ranks
+    from shimkit._rigs.ranks import is_stranded, run_ranks
 
     package = import_module(
         "lightning.fabric" if util.find_spec("lightning") else "lightning_fabric"
@@ -65,11 +77,12 @@ def _reproduce() -> Seen:
                 steps += 1
             if rank == 1:
                 rows.clear()
+        fabric.barrier()
         return steps
 
-    peer, emptied = run_ranks(train)
+    peer, emptied = run_ranks(train, until_stuck=True)
     if emptied.error == "EmptyShardError":
         return Seen(False, "rank 1 is empty in its second epoch: EmptyShardError")
-    if results_of([emptied]) != [2] or peer.kind == "returned":
+    if not is_stranded([peer, emptied]):
         raise RuntimeError(f"neither the fault nor the guard: {peer}, {emptied}")
-    return Seen(True, "rank 1 is empty in its second epoch: it finished, and left rank 0 mid-step")
+    return Seen(True, "rank 1 is empty in its second epoch: its barrier met rank 0's gradient sync")

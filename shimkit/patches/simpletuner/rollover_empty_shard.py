@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shimkit._core.errors import EmptyShardError
-from shimkit._core.window import is_newer
-from shimkit._shards.empty_shard import describe
+from shimkit._shards.message import describe
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
@@ -62,7 +61,8 @@ def _check(trainer: Any, name: str, backend: dict[str, Any], epoch: int) -> None
         return
     remedies = ["use fewer GPUs", "add more samples to the dataset"]
     # Older rollovers ignore this option.
-    if is_newer(getattr(sys.modules["simpletuner"], "__version__", None), "4.5.2"):
+    version = getattr(sys.modules["simpletuner"], "__version__", None)
+    if Window("0", "4.5.2").place(version, "") == "after":
         remedies.append("pass --allow_dataset_oversubscription, which pads short buckets")
     raise EmptyShardError(
         describe(

@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from shimkit._core.errors import EmptyShardError
-from shimkit.patches.torchtitan._spin import Streak, watch_at
+from shimkit.patches.torchtitan._spin import Streak, reporter_at
 from shimkit.patching import Upstream
 
 
@@ -68,7 +68,7 @@ def watch_cursor(upstream: Upstream, self: Any) -> Any:
         # Rows reach the filters only once they have left the shuffle window.
         if streak.is_hopeless() and stream.read_since_kept > 2 * stream.window:
             detail = f"This data-parallel rank kept no row from {streak.passes} passes in a row."
-            raise watch_at(stream.place).error(streak.first_epoch if stream.kept else 0, detail)
+            raise reporter_at(stream.place).error(streak.first_epoch if stream.kept else 0, detail)
     return row
 
 
@@ -99,5 +99,7 @@ class _Endless(Iterator[Any]):
         for stream in self._streams:
             if stream.dry_epoch is not None:
                 detail = "A repeating stream gave this data-parallel rank no row in a whole pass."
-                return watch_at(stream.place).error(stream.dry_epoch if stream.kept else 0, detail)
+                return reporter_at(stream.place).error(
+                    stream.dry_epoch if stream.kept else 0, detail
+                )
         return None

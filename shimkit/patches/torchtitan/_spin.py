@@ -2,7 +2,8 @@
 
 import time
 
-from shimkit._shards.empty_shard import SPIN_PASSES, Watch
+from shimkit._shards.message import Reporter
+from shimkit._shards.verdict import SPIN_PASSES
 
 # Where passes are slow, give up on fewer of them: the peers time out after 100 s by default.
 _SLOW_PASSES, _SLOW_SECONDS = 10, 60
@@ -18,8 +19,8 @@ _REMEDIES = (
 )
 
 
-def watch_at(place: tuple[int, int]) -> Watch:
-    return Watch("torchtitan", place, _CAUSES, _REMEDIES)
+def reporter_at(place: tuple[int, int]) -> Reporter:
+    return Reporter("torchtitan", place, _CAUSES, _REMEDIES)
 
 
 class Streak:

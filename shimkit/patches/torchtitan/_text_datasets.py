@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from shimkit._shards.empty_shard import Watch, rank_and_world_size
-from shimkit.patches.torchtitan._spin import Streak, watch_at
+from shimkit._shards.collectives import rank_and_world_size
+from shimkit._shards.message import Reporter
+from shimkit.patches.torchtitan._spin import Streak, reporter_at
 from shimkit.patching import Upstream
 
 
@@ -35,7 +36,7 @@ def count_samples(upstream: Upstream, self: Any) -> Iterator[Any]:
         reading.samples += 1
         yield sample
     if not (reading.samples or is_resumed or _worker()):
-        _watch(self).warn(0, "That is harmless if this finite dataset is not for training.")
+        _reporter(self).warn(0, "That is harmless if this finite dataset is not for training.")
 
 
 def stop_spinning(upstream: Upstream, self: Any) -> Any:
@@ -51,12 +52,12 @@ def stop_spinning(upstream: Upstream, self: Any) -> Any:
         if streak.is_hopeless() or (streak.passes >= 2 and hasattr(self._data, "__len__")):
             reader = _worker() or "This data-parallel rank"
             detail = f"{reader} got no sample from {streak.passes} passes in a row."
-            raise _watch(self).error(streak.first_epoch, detail)
+            raise _reporter(self).error(streak.first_epoch, detail)
     return upstream(self)
 
 
-def _watch(dataset: Any) -> Watch:
-    return watch_at(getattr(dataset, "_shimkit_place", None) or rank_and_world_size())
+def _reporter(dataset: Any) -> Reporter:
+    return reporter_at(getattr(dataset, "_shimkit_place", None) or rank_and_world_size())
 
 
 def _worker() -> str:

@@ -44,7 +44,7 @@ def _reproduce() -> Seen:
 
     from shimkit._rigs import torchtitan_loader
     from shimkit._rigs.ranks import results_of, run_ranks
-    from shimkit._shards.empty_shard import SPIN_PASSES
+    from shimkit._shards.verdict import SPIN_PASSES
 
     torchtitan_loader.import_loader()
     paths = torchtitan_loader.write_files([["some text to train on", "drop"]])

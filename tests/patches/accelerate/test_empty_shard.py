@@ -5,25 +5,27 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from packaging.version import Version
 from torch.utils.data import DataLoader
 
+import shimkit
 from shimkit._rigs.ranks import run_ranks
 from support import shard_loops, shards
 from support.patches import assert_three_ways
-from support.shards import assert_reported, completed, row, unguarded
+from support.shards import assert_reported, completed, observe, row, unguarded
 
 YIELDS_NONE = Version(accelerate.__version__) < Version("1.9")
 
 
 class Loop(shard_loops.Loop):
+    @property
+    def rows_per_batch(self):
+        """accelerate deals the rows of a stream out to the ranks."""
+        return self.accelerator.num_processes
+
     def __init__(self, dispatch=False):
         config = DataLoaderConfiguration(dispatch_batches=dispatch)
         self.accelerator = Accelerator(cpu=True, dataloader_config=config)
         self.prepare, self.backward = self.accelerator.prepare, self.accelerator.backward
         model = shards.Net()
         self.model, self.optimizer = self.prepare(model, torch.optim.SGD(model.parameters(), 0.01))
-
-    def stream(self, *batches, **options):
-        """accelerate gives each rank every second row."""
-        return super().stream(*(2 * each for each in batches), **options)
 
     def stateful(self, rows):
         self.accelerator.dataloader_config.use_stateful_dataloader = True
@@ -100,7 +102,7 @@ def test_training_on_the_rest_of_an_epoch_makes_the_loader_sure():
         loop.train(loop.accelerator.skip_first_batches(loader, 1), 1)
         loop.train(loader, 1)
 
-    assert run_ranks(job)[1].error == "EmptyShardError"
+    assert observe(job).outcomes[1].error == "EmptyShardError"
 
 
 def test_a_dispatched_run_is_bit_identical():
@@ -120,7 +122,32 @@ def test_a_compiled_step_is_not_recompiled_for_each_batch():
         with torch.compiler.set_stance("fail_on_recompile"):
             loop.train(loader, 2)
 
-    assert_reported(run_ranks(job)[1], "accelerate", 1, 2)
+    assert_reported(observe(job).outcomes[1], "accelerate", 1, 2)
+
+
+def test_an_empty_evaluation_shard_is_named():
+    def job(rank):
+        loop = Loop()
+        for batch in loop.stream(0 if rank else 2):
+            loop.accelerator.gather_for_metrics(batch["x"])
+
+    (warning,) = observe(job, until_warned=True).warnings
+    assert warning.startswith("accelerate: empty shard on rank 1 of 2")
+
+
+def test_lockstep_makes_all_ranks_sync_their_last_accumulated_batch():
+    def job(rank):
+        loop, syncs = Loop(), []
+        loop.accelerator.gradient_accumulation_steps = 2
+        loader = shimkit.lockstep(loop.stream(3 if rank else 6))
+        for _ in range(2):
+            for batch in loader:
+                with loop.accelerator.accumulate(loop.model):
+                    loop.step(batch)
+                    syncs.append(loop.accelerator.sync_gradients)
+        return syncs, loader.iteration, loop.accelerator.gradient_state.in_dataloader
+
+    assert observe(job).results == [([False, True, True] * 2, 2, False)] * 2
 
 
 emptied_later = shard_loops.training(Loop, [(2,), (2, 0)])

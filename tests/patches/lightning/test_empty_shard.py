@@ -1,23 +1,33 @@
 import copy
 import functools
 import pickle
+import random
 from pathlib import Path
+from unittest import mock
 
 import lightning.pytorch
 import pytest
 import pytorch_lightning
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
+from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from shimkit._rigs.ranks import results_of, run_ranks
-from shimkit._shards.empty_shard import SPIN_PASSES
+from shimkit._shards.verdict import SPIN_PASSES
 from support import shards
-from support.patches import assert_three_ways
-from support.shards import Passes, assert_reported, completed, row, unguarded
+from support.patches import assert_three_ways, switched
+from support.shards import Passes, assert_reported, completed, observe, row, unguarded
 
 NAME = "Lightning"
+EVEN = "lightning-even-epochs"
+
+
+@pytest.fixture(autouse=True)
+def _no_pause_before_a_spin_ends():
+    with mock.patch("shimkit.patches.lightning.empty_shard._REFILL_PAUSE", 0):
+        yield
 
 
 def model_for(pl):
@@ -46,7 +56,7 @@ def fitted(loader, *, pl=lightning.pytorch, model=None, validation=None, resume=
     defaults = {"max_epochs": -1 if "max_steps" in options else 3, "enable_checkpointing": False}
     trainer = pl.Trainer(
         accelerator="cpu",
-        devices=2,
+        devices=torch.distributed.get_world_size(),
         strategy="ddp",
         logger=False,
         enable_progress_bar=False,
@@ -76,8 +86,10 @@ def saving(**options):
     return {"enable_checkpointing": True, "callbacks": [callback]}
 
 
-def test_reproducer():
-    assert_three_ways("lightning-empty-shard", affected=True)
+@pytest.mark.filterwarnings("ignore::shimkit.ShimkitWarning")
+@pytest.mark.parametrize("patch", ["lightning-empty-shard", EVEN])
+def test_reproducer(patch):
+    assert_three_ways(patch, affected=True)
 
 
 @pytest.mark.parametrize(("pl", "empty"), [(lightning.pytorch, 0), (pytorch_lightning, 1)])
@@ -85,9 +97,9 @@ def test_one_empty_rank(pl, empty):
     def job(rank):
         return fit(stream(0 if rank == empty else 2), pl=pl, enable_checkpointing=True)
 
-    assert_reported(run_ranks(job)[empty], NAME, empty, 0)
+    assert_reported(observe(job).outcomes[empty], NAME, empty, 0)
     assert not list(Path().rglob("*.ckpt"))
-    shards.assert_stuck(unguarded(job, shards.HANG))
+    shards.assert_stuck(unguarded(job))
 
 
 @pytest.mark.parametrize("when", ["from the start", "at a rollover"])
@@ -104,8 +116,8 @@ def test_a_filtered_stream(when):
 
         return fit(DataLoader(rows), model=Dealing(), max_epochs=epoch + 1)
 
-    assert_reported(run_ranks(job)[empty], NAME, empty, epoch)
-    shards.assert_stuck(unguarded(job, shards.HANG))
+    assert_reported(observe(job).outcomes[empty], NAME, empty, epoch)
+    shards.assert_stuck(unguarded(job))
 
 
 class Overstated(Passes):
@@ -128,7 +140,7 @@ ALL_EMPTY = {
 
 @pytest.mark.parametrize("case", ALL_EMPTY)
 def test_all_ranks_empty(case):
-    for rank, outcome in enumerate(run_ranks(ALL_EMPTY[case])):
+    for rank, outcome in enumerate(observe(ALL_EMPTY[case]).outcomes):
         assert_reported(outcome, NAME, rank, 0)
     assert results_of(unguarded(ALL_EMPTY[case])) == [0, 0]
 
@@ -138,7 +150,7 @@ def test_a_spin_under_max_steps(sizes, epoch):
     def job(rank):
         return fit(stream(*sizes), max_steps=9)
 
-    for rank, outcome in enumerate(run_ranks(job)):
+    for rank, outcome in enumerate(observe(job).outcomes):
         assert_reported(outcome, NAME, rank, epoch)
     assert unguarded(job)[0].error == "TimeoutError"
 
@@ -170,11 +182,13 @@ def test_a_resumed_loader_that_never_rewinds(limit):
     def job(rank):
         return fit(Cursor(rewinds=False), resume="step=3.ckpt", **limit)
 
-    for outcome in run_ranks(job):
-        assert outcome.error == "EmptyShardError", outcome
-        assert "never rewinds" in outcome.value
-    off = unguarded(job)[0]
-    assert off.error == "TimeoutError" if "max_steps" in limit else off[:2] == ("returned", 3)
+    seen, off = observe(job), unguarded(job)
+    if "max_steps" in limit:
+        assert all("never rewinds" in outcome.value for outcome in seen.outcomes), seen
+        assert off[0].error == "TimeoutError"
+    else:
+        assert seen.results == results_of(off) == [3, 3]
+        assert "no training batch since the resume" in seen.warnings[0]
 
 
 LOADERS = {
@@ -185,8 +199,11 @@ LOADERS = {
 }
 
 
-@pytest.mark.parametrize("limit", [{"max_epochs": 4}, {"max_steps": 9}], ids=str)
-@pytest.mark.parametrize("saved", [{}, {"every_n_train_steps": 3}], ids=["epoch end", "last step"])
+@pytest.mark.parametrize(
+    ("saved", "limit"),
+    [({}, {"max_epochs": 4}), ({"every_n_train_steps": 3}, {"max_steps": 9})],
+    ids=["epoch end", "last step"],
+)
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_resume_at_the_end_of_an_epoch_is_bit_identical(kind, saved, limit):
     completed(lambda rank: fit(LOADERS[kind](), max_epochs=1, **saving(**saved)))
@@ -201,7 +218,7 @@ def test_a_resume_at_the_end_of_an_epoch_is_bit_identical(kind, saved, limit):
 
 def test_a_rank_that_is_empty_after_a_resume():
     completed(lambda rank: fit(stream(3), max_epochs=1, **saving()))
-    outcome = run_ranks(lambda rank: fit(stream(0 if rank else 3), resume="step=3.ckpt"))[1]
+    outcome = observe(lambda rank: fit(stream(0 if rank else 3), resume="step=3.ckpt")).outcomes[1]
     assert outcome.error == "EmptyShardError", outcome
 
 
@@ -224,8 +241,20 @@ def validated_on_one_rank(rank):
     return fit(table(2), model=Allowing(), validation=Passes(0 if rank else 1), **options)
 
 
+class Scalable(Model):
+    batch_size = 2
+
+    def train_dataloader(self):
+        return table(16, batch_size=self.batch_size, drop_last=True)
+
+
+def scaled(rank):
+    """The Tuner, which supports only one device, doubles the size until no batch is left."""
+    trainer = lightning.pytorch.Trainer(devices=1, default_root_dir=str(rank), logger=False)
+    return Tuner(trainer).scale_batch_size(Scalable(), init_val=8, max_trials=4) >= 16
+
+
 VALID = {
-    "uneven shards": (lambda rank: fit(stream(2 if rank else 4), max_steps=12), 12),
     "tiny shards": (lambda rank: fit(stream(1)), 3),
     "one-shot": (lambda rank: fit({"x": torch.ones(1, 1)} for _ in range(2)), 2),
     "all pause together": (lambda rank: fit(stream(2, 0, 0, 2), max_steps=6), 6),
@@ -235,13 +264,19 @@ VALID = {
     "no epochs asked for": (lambda rank: fit(table(0), max_epochs=0), 0),
     "zero length allowed": (lambda rank: fit(stream(0), model=Allowing()), 0),
     "validation on one rank": (validated_on_one_rank, 6),
+    "a buffer that is empty at first": (lambda rank: fit(stream(0, 2)), 4),
+    "scale_batch_size": (scaled, True),
 }
 
 
+@pytest.mark.parametrize("on", [[], [EVEN]])
 @pytest.mark.parametrize("case", VALID)
-def test_valid_runs_complete(case):
+def test_valid_runs_complete(case, on):
     job, steps = VALID[case]
-    assert completed(job) == [steps, steps]
+    with switched(on=on):
+        seen = observe(job)
+    assert seen.results == [steps, steps]
+    assert bool(seen.warnings) == ("empty at first" in case)
 
 
 def test_a_rank_that_is_allowed_no_training_batch_is_left_alone():
@@ -254,11 +289,138 @@ def test_a_rank_that_is_allowed_no_training_batch_is_left_alone():
 
 
 def test_a_slow_peer_is_waited_for():
-    with shards.short_patience(1):
-        assert completed(lambda r: fit(stream(2, 0, pause_when_empty=2 * r), max_epochs=2)) == [
-            2,
-            2,
-        ]
+    def job(rank):
+        return fit(stream(2, 0, pause_when_empty=rank / 2), max_epochs=2, **saving())
+
+    with shards.fast_clock():
+        assert completed(job) == [2, 2]
+
+
+class Syncing(Model):
+    def validation_step(self, batch):
+        self.log("loss", self.net(batch["x"])["loss"], sync_dist=True, batch_size=1)
+
+
+class Buffered(Validating):
+    """DDP broadcasts its buffer ahead of a forward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.zeros(1))
+
+
+UNEVEN = {
+    "checkpoints": saving,
+    "validation": lambda: {"model": Syncing(), "validation": stream(1)},
+    "validation with a buffer": lambda: {"model": Buffered(), "validation": stream(1)},
+    "accumulation": lambda: {"accumulate_grad_batches": 4, **saving()},
+    "neither": lambda: {"max_epochs": 1},
+}
+
+
+def uneven(case):
+    """Three files give the ranks 12, 12 and 6 batches."""
+    return lambda rank: fit(stream(6 if rank == 2 else 12), **{"max_epochs": 2} | UNEVEN[case]())
+
+
+@pytest.mark.parametrize("case", UNEVEN)
+def test_the_rank_that_runs_out_raises(case):
+    outcome = observe(uneven(case), 3).outcomes[2]
+    assert_reported(outcome, NAME, 2, 0, "uneven", ranks=3)
+    assert f"last ran out at step {2 if case == 'accumulation' else 6}, in epoch 0" in outcome.value
+    assert "SHIMKIT_ENABLE=lightning-even-epochs" in outcome.value
+
+
+@pytest.mark.parametrize("case", UNEVEN)
+def test_even_epochs_finishes_the_job(case):
+    with switched(on=[EVEN]):
+        seen = observe(uneven(case), 3)
+    assert seen.results == [{"accumulation": 4, "neither": 6}.get(case, 12)] * 3
+    (warning,) = seen.warnings
+    assert "rank 2 ran out after 6 batches" in warning
+
+
+def test_the_uneven_job_hangs_without_the_guard():
+    shards.assert_stuck(unguarded(uneven("checkpoints"), ranks=3))
+
+
+def test_loaders_of_different_lengths():
+    def job(rank):
+        return fit(table(2 if rank == 0 else 5), use_distributed_sampler=False, **saving())
+
+    assert_reported(observe(job).outcomes[0], NAME, 0, 0, "uneven")
+    with switched(on=[EVEN]):
+        seen = observe(job)
+    assert seen.results == [6, 6]
+    assert "at least 3 more" in seen.warnings[0]
+
+
+def drifting(rank):
+    return fit(stream(2 if rank else 4), max_steps=12)
+
+
+def test_ranks_that_drift_get_one_warning():
+    seen = observe(drifting)
+    assert seen.results == [12, 12]
+    (warning,) = seen.warnings
+    assert warning.startswith(f"{NAME}: uneven shard on rank 1 of 2")
+    assert "different epochs" in str(completed(shards.strictly(drifting))[1])
+
+
+def random_job(seed):
+    generator = random.Random(seed)
+    sizes = shards.random_passes(generator)
+    options = generator.choice([{"max_epochs": 3}, {"max_steps": 7}])
+    options["accumulate_grad_batches"] = generator.choice([1, 1, 2])
+    more = (
+        UNEVEN[generator.choice(["checkpoints", "validation"])]
+        if generator.random() < 0.4
+        else dict
+    )
+    return lambda rank: fit(stream(*sizes[rank]), **options, **more())
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_jobs_follow_the_rule(seed):
+    shards.assert_follows_the_rule(random_job(seed), must_raise=True)
+
+
+@pytest.mark.parametrize(("batches", "fault"), [(0, "empty"), (1, "uneven")])
+def test_a_validation_shard_that_strands_its_peer(batches, fault):
+    class Gathering(Model):
+        def validation_step(self, batch):
+            self.all_gather(batch["x"])
+
+    def job(rank):
+        return fit(stream(2), model=Gathering(), validation=stream(batches if rank else 2))
+
+    outcome = observe(job).outcomes[1]
+    assert_reported(outcome, NAME, 1, 0, fault)
+    assert "Its evaluation" in outcome.value
+
+
+def test_the_guard_outlasts_lr_find_inside_the_fit():
+    class Finder(lightning.pytorch.callbacks.LearningRateFinder):
+        def on_fit_start(self, trainer, module):
+            pass
+
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 0:
+                self.lr_find(trainer, module)
+                module.has_searched = True
+
+    class Rows(Passes):
+        def __iter__(self):
+            short = self.model.current_epoch > 1 and getattr(self.model, "has_searched", False)
+            return iter([row(1)] * (1 if short and self.model.global_rank else 3))
+
+    def job(rank):
+        rows = Rows()
+        rows.model = Model()
+        finder = Finder(num_training_steps=3, update_attr=False)
+        return fit(DataLoader(rows), model=rows.model, callbacks=[finder])
+
+    assert_reported(observe(job).outcomes[1], NAME, 1, 2, "uneven")
 
 
 def test_a_loader_from_accelerate_inside_gives_one_report():
@@ -266,7 +428,7 @@ def test_a_loader_from_accelerate_inside_gives_one_report():
         config = DataLoaderConfiguration(dispatch_batches=False)
         return fit(Accelerator(cpu=True, dataloader_config=config).prepare(stream(0)))
 
-    for rank, outcome in enumerate(run_ranks(job)):
+    for rank, outcome in enumerate(observe(job).outcomes):
         assert_reported(outcome, NAME, rank, 0)
 
 
@@ -277,6 +439,8 @@ def test_a_healthy_run_is_bit_identical():
         return shards.fingerprint(trainer.model), state, sorted(vars(trainer))
 
     shards.assert_same_when_unguarded(job)
+    with switched(on=[EVEN]):
+        shards.assert_same_when_unguarded(job)
 
 
 def emptied_later(rank):

@@ -8,7 +8,6 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from shimkit._rigs.ranks import run_ranks
 from support import shard_loops, shards
 from support.patches import assert_three_ways
 
@@ -17,7 +16,9 @@ NAME = "Lightning Fabric"
 
 class Loop(shard_loops.Loop):
     def __init__(self, package=lightning.fabric):
-        self.fabric = package.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+        self.fabric = package.Fabric(
+            accelerator="cpu", devices=torch.distributed.get_world_size(), strategy="ddp"
+        )
         self.fabric.launch()
         self.prepare, self.backward = self.fabric.setup_dataloaders, self.fabric.backward
         model = shards.Net()
@@ -28,8 +29,9 @@ class Loop(shard_loops.Loop):
         loader = StatefulDataLoader(rows)
         return self.prepare(loader, use_distributed_sampler=False), loader
 
-    def join(self):
-        return self.model._forward_module.join()
+    @property
+    def ddp(self):
+        return self.model._forward_module
 
 
 class TestFabric(shard_loops.LoaderGuardTests):
@@ -47,8 +49,8 @@ def test_reproducer():
 def test_the_stand_alone_package():
     make = functools.partial(Loop, lightning_fabric)
     job = shard_loops.training(make, [(2,), (2, 0)])
-    shards.assert_reported(run_ranks(job)[1], NAME, 1, 1)
-    shards.assert_stuck(shards.unguarded(job, shards.HANG))
+    shards.assert_reported(shards.observe(job).outcomes[1], NAME, 1, 1)
+    shards.assert_stuck(shards.unguarded(job))
     assert shards.completed(shard_loops.training(make, [(2, 0), (2, 0)])) == [2, 2]
 
 
@@ -63,13 +65,3 @@ def test_a_loader_from_accelerate_inside_gives_one_report():
 
     for _, (warning,) in shards.completed(shards.with_warnings(job)):
         assert warning.startswith(NAME)
-
-
-emptied_later = shard_loops.training(Loop, [(2,), (2, 0)])
-
-
-def test_torchrun_ends_the_job():
-    message = f"{NAME}: empty shard on rank 1 of 2 in epoch 1"
-    assert "Rank 0 still has data" in shards.assert_torchrun_fails(
-        __file__, "emptied_later", message
-    )

@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from shimkit._rigs import torchtitan_loader
 from shimkit._rigs.ranks import results_of, run_ranks
-from shimkit._shards.empty_shard import SPIN_PASSES
+from shimkit._shards.verdict import SPIN_PASSES
 from shimkit.patches.torchtitan import _spin
 from support import shards
 from support.patches import assert_three_ways

@@ -1,6 +1,7 @@
 import copy
 import os
 import pickle
+import random
 import time
 from pathlib import Path
 
@@ -12,19 +13,23 @@ from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, Trai
 
 from shimkit._rigs.ranks import results_of, run_ranks
 from support import shards
-from support.patches import assert_three_ways
-from support.shards import Net, Passes, assert_reported, completed, row, unguarded
+from support.patches import assert_three_ways, switched
+from support.shards import Net, Passes, assert_reported, completed, observe, row, unguarded
 
 NAME = "transformers Trainer"
+EVEN = "transformers-even-epochs"
 RELEASE = Version(transformers.__version__)
 
 
 def stream(*batches, **options):
-    """accelerate gives each rank every second row of its stream."""
-    return Passes(*(2 * each for each in batches), **options)
+    """accelerate gives each rank every nth row of its stream."""
+    ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 2
+    return Passes(*(ranks * each for each in batches), **options)
 
 
-def trainer_for(rows, kind=Trainer, *, dispatch=False, model=None, callbacks=None, **options):
+def trainer_for(
+    rows, kind=Trainer, *, dispatch=False, model=None, callbacks=None, evaluation=None, **options
+):
     defaults = {"max_steps": 6, "per_device_train_batch_size": 1, "save_strategy": "no"}
     arguments = Seq2SeqTrainingArguments(
         "out",
@@ -35,7 +40,10 @@ def trainer_for(rows, kind=Trainer, *, dispatch=False, model=None, callbacks=Non
         accelerator_config={"dispatch_batches": dispatch},
         **defaults | options,
     )
-    return kind(model or Net(), arguments, train_dataset=rows, callbacks=callbacks)
+    evaluation = [row(1) | {"labels": 1}] * 4 if evaluation is None else evaluation
+    return kind(
+        model or Net(), arguments, train_dataset=rows, eval_dataset=evaluation, callbacks=callbacks
+    )
 
 
 def train(rows, kind=Trainer, *, resume=None, **options):
@@ -49,8 +57,10 @@ def saved():
     return sorted(str(path.parent) for path in Path().rglob("model.safetensors"))
 
 
-def test_reproducer():
-    assert_three_ways("transformers-empty-shard", affected=True)
+@pytest.mark.filterwarnings("ignore::shimkit.ShimkitWarning")
+@pytest.mark.parametrize("patch", ["transformers-empty-shard", EVEN])
+def test_reproducer(patch):
+    assert_three_ways(patch, affected=True)
 
 
 class Labelled(Passes):
@@ -72,13 +82,11 @@ def test_one_empty_rank(empty):
 
     assert_reported(run_ranks(lambda rank: job(rank, save_strategy="epoch"))[empty], NAME, empty, 0)
     assert saved() == []
+    outcomes = unguarded(job)
     if Version("4.57") <= RELEASE:
         # The peer's token count happens to pair with the last collective of the empty rank.
-        outcomes = unguarded(job)
         assert outcomes[empty][:2] == ("returned", 0)
         assert saved() == (["final"] if empty == 0 else [])
-    else:
-        outcomes = unguarded(job, shards.HANG)
     shards.assert_stuck(outcomes)
 
 
@@ -102,14 +110,23 @@ def test_a_filtered_stream(when):
     def job(rank):
         return train(shards.Dealt(rank, kept), max_steps=40)
 
-    assert_reported(run_ranks(job)[empty], NAME, empty, epoch)
+    assert_reported(observe(job).outcomes[empty], NAME, empty, epoch)
     assert saved() == []
-    shards.assert_stuck(unguarded(job, shards.HANG))
+    shards.assert_stuck(unguarded(job))
 
 
 class OwnBatches(Trainer):
     def get_batch_samples(self, epoch_iterator, num_batches, *device):
         return [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)], None
+
+
+class OwnLoader(Trainer):
+    def get_train_dataloader(self):
+        return torch.utils.data.DataLoader(self.train_dataset)
+
+
+def rows_for(kind, *batches, **options):
+    return (Passes if kind is OwnLoader else stream)(*batches, **options)
 
 
 def emptied_later(rank, kind=Trainer, **options):
@@ -118,7 +135,7 @@ def emptied_later(rank, kind=Trainer, **options):
 
 @pytest.mark.parametrize("kind", [Seq2SeqTrainer, OwnBatches])
 def test_subclasses_inherit_the_guard(kind):
-    outcome = run_ranks(lambda rank: emptied_later(rank, kind))[1]
+    outcome = observe(lambda rank: emptied_later(rank, kind)).outcomes[1]
     assert_reported(outcome, NAME, 1, 1)
     assert "Rank 0 still has data" in outcome.value
     assert completed(lambda rank: train(stream(2), kind)) == [6, 6]
@@ -129,15 +146,124 @@ def test_a_peer_that_waits_in_the_token_count_has_spoken_first():
         rows = Labelled(4, 0 if rank else 4)
         return train(rows, model=Counting())
 
-    assert "Rank 0 still has data" in run_ranks(job)[1].value
+    assert "Rank 0 still has data" in observe(job).outcomes[1].value
 
 
-@pytest.mark.parametrize(("peer_has", "evidence"), [(3, "still has data"), (6, "still inside")])
-def test_a_one_shot_stream_that_ends_early_on_one_rank(peer_has, evidence):
-    with shards.short_patience(0.5):
-        outcome = run_ranks(lambda rank: train(stream(2 if rank else peer_has, 0)))[1]
+def test_a_one_shot_stream_that_ends_early_on_one_rank():
+    outcome = observe(lambda rank: train(stream(2 if rank else 6, 0))).outcomes[1]
     assert_reported(outcome, NAME, 1, 1)
-    assert evidence in outcome.value
+    assert "transformers-even-epochs" in outcome.value
+
+
+UNEVEN = {
+    "evaluating": (Trainer, {"eval_strategy": "epoch"}),
+    "saving": (Trainer, {"save_strategy": "epoch"}),
+    "logging": (Trainer, {"logging_strategy": "epoch"}),
+    "accumulating": (Trainer, {"logging_strategy": "epoch", "gradient_accumulation_steps": 2}),
+    "own loader": (OwnLoader, {"save_strategy": "epoch"}),
+    "own batching": (OwnBatches, {"eval_strategy": "epoch"}),
+}
+
+
+def uneven(case):
+    """Three files give the ranks 12, 12 and 6 batches."""
+    kind, options = UNEVEN[case]
+    return lambda rank: train(rows_for(kind, 6 if rank == 2 else 12), kind, max_steps=12, **options)
+
+
+@pytest.mark.parametrize("case", UNEVEN)
+def test_the_rank_that_runs_out_raises(case):
+    outcome = observe(uneven(case), 3).outcomes[2]
+    assert_reported(outcome, NAME, 2, 0, "uneven", ranks=3)
+    step = 3 if case == "accumulating" else 6
+    assert f"rank 2: at step {step}; last ran out at step {step}, in epoch 0" in outcome.value
+    assert "SHIMKIT_ENABLE=transformers-even-epochs" in outcome.value
+    assert "final" not in saved()
+
+
+@pytest.mark.parametrize("case", UNEVEN)
+def test_even_epochs_finishes_the_job(case):
+    with switched(on=[EVEN]):
+        seen = observe(uneven(case), 3)
+    assert seen.results == [12] * 3
+    (warning,) = seen.warnings
+    assert "rank 2 ran out after 6 batches" in warning
+
+
+def test_the_uneven_job_hangs_without_the_guard():
+    shards.assert_stuck(unguarded(uneven("evaluating"), ranks=3))
+
+
+def by_epochs(rank):
+    trainer = trainer_for([row(1)] * (3 if rank else 5), OwnLoader, max_steps=-1)
+    trainer.train()
+    return trainer.state.global_step, [each.tolist() for each in trainer.model.parameters()]
+
+
+def test_loaders_of_different_lengths():
+    assert_reported(observe(by_epochs).outcomes[1], NAME, 1, 2, "uneven")
+    with switched(on=[EVEN]):
+        seen = observe(by_epochs)
+    assert seen.results[0][0] == 9
+    assert seen.results[0] == seen.results[1], "the ranks followed different learning rates"
+    assert "at least 2 more" in seen.warnings[0]
+
+
+def drifting(rank):
+    return train(stream(2 if rank else 4), max_steps=12)
+
+
+def test_ranks_that_drift_get_one_warning():
+    seen = observe(drifting)
+    assert seen.results == [12, 12]
+    (warning,) = seen.warnings
+    assert warning.startswith(f"{NAME}: uneven shard on rank 1 of 2")
+    assert "different epochs" in str(completed(shards.strictly(drifting))[1])
+
+
+def random_job(seed):
+    generator = random.Random(seed)
+    sizes, kind = (
+        shards.random_passes(generator),
+        generator.choice([Trainer, OwnBatches, OwnLoader]),
+    )
+    options = {"gradient_accumulation_steps": generator.choice([1, 1, 2]), "max_steps": 7}
+    if by_epoch := generator.choice(["", "", "eval", "save", "logging"]):
+        options[f"{by_epoch}_strategy"] = "epoch"
+    return lambda rank: train(rows_for(kind, *sizes[rank]), kind, **options)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_jobs_follow_the_rule(seed):
+    shards.assert_follows_the_rule(random_job(seed), must_raise=True)
+
+
+@pytest.mark.parametrize(("batches", "fault"), [(0, "empty"), (1, "uneven")])
+@pytest.mark.parametrize("call", ["train", "evaluate"])
+def test_an_evaluation_shard_that_strands_its_peer(call, batches, fault):
+    def job(rank):
+        time.sleep(0 if rank else 0.3)
+        options = {"eval_strategy": "steps", "eval_steps": 2}
+        rows = Labelled(2 * (batches if rank else 3))
+        trainer = trainer_for(stream(3), evaluation=rows, per_device_eval_batch_size=1, **options)
+        getattr(trainer, call)()
+
+    outcome = observe(job).outcomes[1]
+    assert_reported(outcome, NAME, 1, 0, fault)
+    assert "Its evaluation" in outcome.value
+
+
+def test_ranks_may_meet_from_different_callbacks():
+    class Meet(TrainerCallback):
+        def on_epoch_end(self, args, state, control, **kwargs):
+            if args.process_index == 0 and state.global_step == 3:
+                torch.distributed.barrier()
+
+        def on_step_begin(self, args, state, control, **kwargs):
+            if args.process_index == 1 and state.global_step == 3:
+                torch.distributed.barrier()
+
+    assert completed(lambda rank: train(stream(3), callbacks=[Meet()])) == [6, 6]
 
 
 def test_dispatching_from_an_empty_rank_gives_one_report():
@@ -158,7 +284,6 @@ def test_torchrun_ends_the_job():
 
 
 VALID = {
-    "uneven shards": (lambda rank: train(stream(2 if rank else 4), max_steps=12), 12),
     "tiny shards": (lambda rank: train(stream(1)), 6),
     "one row in all": (lambda rank: train([row(1)]), 6),
     "one-shot": (lambda rank: train(stream(3, 0)), 3),
@@ -173,7 +298,9 @@ VALID = {
 @pytest.mark.parametrize("case", VALID)
 def test_valid_runs_complete(case):
     job, steps = VALID[case]
-    assert completed(job) == [steps, steps]
+    seen = observe(job)
+    assert seen.results == [steps, steps]
+    assert len(seen.warnings) == ("different epochs" in case)
 
 
 def test_a_one_shot_stream_may_end_inside_an_accumulation():
@@ -183,15 +310,20 @@ def test_a_one_shot_stream_may_end_inside_an_accumulation():
     assert completed(job) == results_of(unguarded(job))
 
 
-def test_a_slow_peer_is_waited_for():
+@pytest.mark.parametrize("kind", [Trainer, OwnBatches, OwnLoader])
+def test_a_slow_peer_is_waited_for(kind):
     class SlowLastStep(TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
-            time.sleep(1 if state.global_step == 3 and args.process_index == 0 else 0)
+            time.sleep(0.5 if state.global_step == 3 and args.process_index == 0 else 0)
 
     def job(rank):
-        return train(stream(3, 0, pause_when_empty=1 - rank), callbacks=[SlowLastStep()])
+        return train(
+            rows_for(kind, 3, 0, pause_when_empty=0.3 - 0.3 * rank),
+            kind,
+            callbacks=[SlowLastStep()],
+        )
 
-    with shards.short_patience(0):
+    with shards.fast_clock():
         assert completed(job) == [3, 3]
 
 
@@ -237,9 +369,27 @@ def test_a_resumed_run_is_bit_identical(rows, step):
     assert all(bool(warned) == (result[0] == step) for result, warned in on)
 
 
+@pytest.mark.parametrize("on", [[], [EVEN]])
+def test_a_second_train_hears_nothing_of_the_first(on):
+    checkpoint = checkpoint_at(2, stream(3))
+
+    def job(rank):
+        store = torch.distributed.distributed_c10d._get_default_store()
+        trainer, keys = trainer_for(stream(3, 0)), []
+        for resume in (None, checkpoint, checkpoint):
+            trainer.train_dataset = stream(3, 0)
+            trainer.train(resume_from_checkpoint=resume)
+            keys.append(store.num_keys())
+            time.sleep(0.3 * rank)
+        return trainer.state.global_step, keys[1] == keys[2]
+
+    with switched(on=on), shards.fast_clock():
+        assert completed(job) == [(3, True)] * 2
+
+
 def test_a_rank_that_is_empty_after_a_resume():
     checkpoint = checkpoint_at(2, stream(4))
-    outcome = run_ranks(lambda rank: train(stream(0 if rank else 4), resume=checkpoint))[1]
+    outcome = observe(lambda rank: train(stream(0 if rank else 4), resume=checkpoint)).outcomes[1]
     assert outcome.error == "EmptyShardError"
     assert "Rank 0 still has data" in outcome.value
 
@@ -262,3 +412,21 @@ def test_a_healthy_run_is_bit_identical(dispatch):
         return shards.fingerprint(trainer.model), sorted(vars(trainer))
 
     shards.assert_same_when_unguarded(job)
+
+
+@pytest.mark.parametrize("kind", [Trainer, OwnLoader])
+def test_even_epochs_leaves_even_shards_and_a_peeking_callback_alone(kind):
+    class Peek(TrainerCallback):
+        def on_train_begin(self, args, state, control, train_dataloader, **kwargs):
+            if args.process_index == 0:
+                next(iter(train_dataloader))
+
+    def job(rank):
+        random.seed(0)
+        trainer = trainer_for(rows_for(kind, 3), kind, callbacks=[Peek()], eval_strategy="epoch")
+        trainer.train()
+        return shards.fingerprint(trainer.model), sorted(vars(trainer))
+
+    with switched(on=[EVEN]):
+        even = completed(job)
+    assert even == completed(job)
