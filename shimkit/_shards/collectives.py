@@ -166,7 +166,7 @@ def track_joins() -> None:
         finally:
             _open_joins.discard(self)
 
-    Join.__enter__, Join.__exit__ = tracked_enter, tracked_exit  # type: ignore[method-assign]
+    Join.__enter__, Join.__exit__ = tracked_enter, tracked_exit  # type: ignore[method-assign,unused-ignore]
 
 
 def is_inside_join() -> bool:

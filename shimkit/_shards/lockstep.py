@@ -31,7 +31,7 @@ class Lockstep(Generic[Batch]):
         vars(self)["__wrapped__"] = loader
 
     def __iter__(self) -> Iterator[Batch]:
-        loader = self.__wrapped__
+        loader: Iterable[Batch] = self.__wrapped__
         if not collectives.has_peers():
             return iter(loader)
         if reads_ahead_of_base(loader):
@@ -155,7 +155,7 @@ def _gather(number: int) -> list[int]:
     numbers = torch.zeros(group.size(), dtype=torch.int64, device="cpu")
     numbers[group.rank()] = number
     dist.all_reduce(numbers, group=group)
-    return numbers.tolist()
+    return list(numbers.tolist())
 
 
 def _length_of(loader: Any) -> int:

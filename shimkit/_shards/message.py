@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shimkit._core.errors import EmptyShardError, ShimkitWarning
 from shimkit._core.settings import is_strict, warn_once
 from shimkit._shards.notes import Note
-from shimkit._shards.verdict import has_drifted
+from shimkit._shards.verdict import has_drifted, has_fewer_batches
 
 STREAM_CAUSES = (
     "a filter rejects every row of the files dealt to this rank (set_epoch deals them anew)",
@@ -55,8 +55,9 @@ class Reporter(NamedTuple):
         """Describe two ranks whose training shards differ, and where the `others` stand."""
         ours, theirs = mine.progress, peer.progress
         peer_is_short = (theirs.passes, theirs.ran_out) > (ours.passes, ours.ran_out)
-        if has_drifted(ours, theirs) != has_drifted(theirs, ours):
-            peer_is_short = has_drifted(theirs, ours)
+        for is_short in (has_fewer_batches, has_drifted):
+            if is_short(ours, theirs) != is_short(theirs, ours):
+                peer_is_short = is_short(theirs, ours)
         short, long = (peer, mine) if peer_is_short else (mine, peer)
         notes = {note.rank: note for note in (*others, mine, peer)}
         detail = f"Rank {long.rank} still has data, {outcome}\n{_positions(notes.values())}"
@@ -141,7 +142,7 @@ def _positions(notes: Iterable[Note]) -> str:
         position = f"at step {progress.step}"
         if progress.ends:
             verb = "ran out" if progress.ran_out else "stopped"
-            position += f"; last {verb} at step {progress.ends[-1][1]}, in epoch {progress.epoch}"
+            position += f"; last {verb} at step {progress.ends[-1].step}, in epoch {progress.epoch}"
         elif progress.was_empty:
             position += "; had no batch"
         else:

@@ -350,7 +350,7 @@ class Monitor:
         if is_in_pass and start != end and not (self._has_warned or collectives.is_inside_join()):
             for peer in self._read(self._contacts()).values():
                 pair = (mine.progress, peer.progress)
-                if verdict.has_fewer_batches(*pair) or verdict.has_fewer_batches(*pair[::-1]):
+                if verdict.is_left_mid_pass(*pair) or verdict.is_left_mid_pass(*pair[::-1]):
                     self.warn_quietly(peer, "and if the job now hangs, this is why.")
 
 

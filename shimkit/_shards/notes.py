@@ -25,6 +25,12 @@ class Phase(str, Enum):
     EVALUATION_STEP = "evaluation step"
 
 
+class PassEnd(NamedTuple):
+    number: int
+    step: int
+    batches: int
+
+
 class Progress(NamedTuple):
     """How far a rank has come in this run. With even shards, all ranks count alike."""
 
@@ -32,7 +38,7 @@ class Progress(NamedTuple):
     batches: int = 0  # Training batches begun.
     evaluated: int = 0  # Batches begun in the latest evaluation.
     passes: int = 0  # Training passes ended.
-    ends: tuple[tuple[int, int], ...] = ()  # The number and last step of the latest of those.
+    ends: tuple[PassEnd, ...] = ()  # Of the latest few.
     # The pass that ended last. Of several empty ones in a row, the first is described.
     epoch: int = 0
     ran_out: bool = False  # As opposed to being stopped, as by `max_steps`.
@@ -43,7 +49,9 @@ class Progress(NamedTuple):
     has_new_batch: bool = False  # No backward pass has run since it was handed out.
 
     def after_pass(self, step: int) -> "Progress":
-        ends = (*self.ends, (self.passes, step))[-_RECENT_ENDS:]
+        # A short last step is announced ahead, though an old Trainer never counts it.
+        last_step = max(step, self.ends[-1].step) if self.ends else step
+        ends = (*self.ends, PassEnd(self.passes, last_step, self.batches))[-_RECENT_ENDS:]
         return self._replace(step=step, passes=self.passes + 1, ends=ends)
 
     def after_backward(self) -> "Progress":
@@ -134,7 +142,7 @@ class Board:
             rank,
             run,
             runs_begun,
-            progress._replace(ends=tuple(map(tuple, progress.ends))),
+            progress._replace(ends=tuple(PassEnd(*end) for end in progress.ends)),
             tuple(Span(Phase(phase), start, end) for phase, start, end in spans),
             Wait(*wait),
             *rest,

@@ -5,7 +5,7 @@ issued in another phase of its loop: a checkpoint's barrier against a gradient s
 raise when they see that, and also see that the two ranks' shards differ.
 """
 
-from shimkit._shards.notes import Note, Phase, Progress, Span
+from shimkit._shards.notes import Note, PassEnd, Phase, Progress, Span
 
 # So many empty passes in a row are a spin. A stream that is dealt anew recovers long before.
 SPIN_PASSES = 100
@@ -15,17 +15,24 @@ TRAINING = frozenset({Phase.FETCH, Phase.STEP, Phase.BACKWARD})
 
 def has_drifted(short: Progress, long: Progress) -> bool:
     """Say whether `short` ended a pass at a step that `long` went beyond, in no later pass."""
-    reached = (*long.ends, (long.passes, long.step))
-    return any(
-        their_pass <= number and their_step > step
-        for number, step in short.ends
-        for their_pass, their_step in reached
-    )
+    return any(theirs.step > ours.step for ours, theirs in _ends_to_compare(short, long))
 
 
 def has_fewer_batches(short: Progress, long: Progress) -> bool:
     """Like `has_drifted`, but also for a difference inside one accumulated step."""
+    return any(
+        theirs.step > ours.step or theirs.batches > ours.batches
+        for ours, theirs in _ends_to_compare(short, long)
+    )
+
+
+def is_left_mid_pass(short: Progress, long: Progress) -> bool:
     return has_drifted(short, long) or (short.passes > long.passes and long.batches > short.batches)
+
+
+def _ends_to_compare(short: Progress, long: Progress) -> list[tuple[PassEnd, PassEnd]]:
+    reached = (*long.ends, PassEnd(long.passes, long.step, long.batches))
+    return [(end, other) for end in short.ends for other in reached if other.number <= end.number]
 
 
 def stranded_in(mine: Note, peer: Note, phases: frozenset[Phase]) -> Span | None:
@@ -65,10 +72,10 @@ def _shards_differ(mine: Progress, peer: Progress, phase: Phase) -> bool:
         return peer.batches > mine.batches
     if phase is Phase.EVALUATION_STEP and peer.evaluated > mine.evaluated:
         return True
-    if phase is Phase.FETCH:
+    if phase is Phase.FETCH and peer.passes < mine.passes:
         peer = peer._replace(batches=peer.batches + 1)
     only_one_ran_out = mine.passes == peer.passes and mine.ran_out != peer.ran_out
-    return has_fewer_batches(mine, peer) or has_drifted(peer, mine) or only_one_ran_out
+    return has_fewer_batches(mine, peer) or has_fewer_batches(peer, mine) or only_one_ran_out
 
 
 def is_ahead(mine: Note, peer: Note) -> bool:

@@ -63,7 +63,7 @@ _runs: dict[int, _Run] = {}
 @contextlib.contextmanager
 def _run_of(trainer: Any) -> Iterator[_Run]:
     args, key = trainer.args, id(trainer.callback_handler)
-    remedies = _REMEDIES
+    remedies: tuple[str, ...] = _REMEDIES
     if getattr(args.accelerator_config, "dispatch_batches", None) is False:
         remedies = (*_REMEDIES, _DISPATCH)
     place = (args.process_index, args.world_size)
