@@ -123,14 +123,24 @@ def vote_below_read_ahead(loader: Any, batches: Iterable[Any]) -> Iterator[Any]:
     accelerate flags its last batch, on which it syncs accumulated gradients: all must agree on it.
     """
     base = loader.base_dataloader
-    start_base = base.__iter__
+    shadowed = {name: value for name, value in vars(base).items() if name == "__iter__"}
+
+    def restore() -> None:
+        if vars(base).get("__iter__") is start_voting:
+            del vars(base)["__iter__"]
+            vars(base).update(shadowed)
+
+    def start_voting() -> Iterator[Any]:
+        restore()
+        return _vote_on_each(base.__iter__(), base)
+
     # accelerate calls `base.__iter__()` by name, once, as its first batch is asked for.
-    vars(base)["__iter__"] = lambda: _vote_on_each(start_base(), base)
+    vars(base)["__iter__"] = start_voting
     try:
         batches = iter(batches)
         first = next(batches, _NO_BATCH)
     finally:
-        del vars(base)["__iter__"]
+        restore()
     if first is not _NO_BATCH:
         yield first
         del first

@@ -32,6 +32,8 @@ PATCH = Patch(
 )
 
 _LOADERS, _EVENTS = "accelerate.data_loader", "transformers.trainer_callback"
+# They choose the loader and the batch that a resumed pass starts from; the vote follows that.
+_RESUME_PATCHES = ("transformers-replay", "transformers-resume-epoch", "transformers-seek")
 
 
 @dataclass
@@ -136,7 +138,7 @@ def _once_epoch_is_open(upstream: Upstream, self: Any, *args: Any, **kwargs: Any
     return upstream(self, *args, **kwargs)
 
 
-@PATCH.wraps(_LOADERS, "DataLoaderShard.__iter__")
+@PATCH.wraps(_LOADERS, "DataLoaderShard.__iter__", inside=_RESUME_PATCHES)
 def _iterate(upstream: Upstream, self: Any) -> Iterator[Any]:
     run = _run_of(self)
     batches: Iterator[Any] = upstream(self)
@@ -148,7 +150,7 @@ def _length(upstream: Upstream, self: Any) -> int:
     return _at_most_shortest(self, upstream(self))
 
 
-@PATCH.wraps(_LOADERS, "skip_first_batches")
+@PATCH.wraps(_LOADERS, "skip_first_batches", inside=_RESUME_PATCHES)
 def _skip_first_batches(upstream: Upstream, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
     rest = upstream(dataloader, *args, **kwargs)
     run = _run_of(dataloader)

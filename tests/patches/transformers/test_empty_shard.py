@@ -343,6 +343,12 @@ def test_an_empty_evaluation_is_left_alone():
     assert completed(job) == [6, 6]
 
 
+@pytest.fixture
+def _as_upstream_resumes():
+    with switched(off=["transformers-replay", "transformers-resume-epoch"]):
+        yield
+
+
 def checkpoint_at(step, rows, **options):
     completed(lambda rank: train(rows, save_strategy="steps", save_steps=step, **options))
     # Old releases cannot load these files of theirs on several CPU ranks, or on a current torch.
@@ -355,6 +361,7 @@ def checkpoint_at(step, rows, **options):
 
 @pytest.mark.parametrize("step", [3, 4], ids=["end of epoch", "mid-epoch"])
 @pytest.mark.parametrize("rows", [stream(3), [row(i) for i in range(6)]], ids=["stream", "table"])
+@pytest.mark.usefixtures("_as_upstream_resumes")
 def test_a_resumed_run_is_bit_identical(rows, step):
     checkpoint = checkpoint_at(step, rows)
 
@@ -370,6 +377,7 @@ def test_a_resumed_run_is_bit_identical(rows, step):
 
 
 @pytest.mark.parametrize("on", [[], [EVEN]])
+@pytest.mark.usefixtures("_as_upstream_resumes")
 def test_a_second_train_hears_nothing_of_the_first(on):
     checkpoint = checkpoint_at(2, stream(3))
 
@@ -394,6 +402,7 @@ def test_a_rank_that_is_empty_after_a_resume():
     assert "Rank 0 still has data" in outcome.value
 
 
+@pytest.mark.usefixtures("_as_upstream_resumes")
 def test_a_resume_that_finds_nothing_left_warns():
     checkpoint = checkpoint_at(3, stream(3, 0))
     job = shards.with_warnings(lambda rank: train(stream(3, 0), resume=checkpoint))
