@@ -1,4 +1,4 @@
-"""What the datasets patches cost on the installed release."""
+"""What the datasets patches cost on the installed release. `--shards` runs only that part."""
 
 import collections
 import functools
@@ -9,11 +9,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import datasets
+from datasets.iterable_dataset import ArrowExamplesIterable
+from packaging.version import Version
 
 import shimkit
 from measure import cpu_time, defaults, process_cost, ratio, report, switching
 
 BUFFER, SHARD = 1000, 1000
+ROWS_IN_A_SMALL_SHARD = 10
+LINEAR = {"map": ((4, 6, 0), (4, 8, 4)), "filter": ((4, 8, 3), (5, 0, 0))}
 EXACT = f"{defaults()},datasets-exact-shuffle"
 
 
@@ -63,6 +67,18 @@ def speed(source: str, step: str) -> None:
     report(f"Rows per second: {source}, {step}", 1 / ratio(*costs, rounds=31), goal)
 
 
+def many_shards(step: str, shards: int) -> None:
+    """Small shards that cost nothing to open, so that any work for each weighs the most."""
+    tables = [table(SHARD).data.table.slice(0, ROWS_IN_A_SMALL_SHARD)] * 20
+    source = ArrowExamplesIterable(lambda tables: enumerate(tables), {"tables": tables})
+    part = datasets.IterableDataset(source, info=table(SHARD).info)
+    # Sharding, as for a rank or a worker, gives each shard a step and a state of its own.
+    stream = STEPS[step][0](datasets.concatenate_datasets([part] * (shards // 20)).shard(1, 0))
+    costs = switching(defaults(), lambda: cpu_time(lambda: drain(stream)))
+    rounds = 21 if shards <= 1000 else 9
+    report(f"Rows per second: {shards:,} shards, {step}", 1 / ratio(*costs, rounds), ">= 0.95")
+
+
 def resume(position: int) -> None:
     """Compare an exact resume at `position` with reading the epoch up to there."""
     read: list[Any] = []
@@ -87,6 +103,14 @@ def resume(position: int) -> None:
     report(f"  its {seconds:.2f} s, against {replay:.2f} s to replay the epoch", seconds / replay)
 
 
+def all_shard_counts() -> None:
+    release = Version(datasets.__version__).release
+    # On the other releases upstream itself copies every shard's state for each row: hours in all.
+    steps = [step for step, (first, last) in LINEAR.items() if first <= release <= last]
+    for shards, step in itertools.product((1000, 10_000), steps):
+        many_shards(step, shards)
+
+
 def main() -> None:
     print(f"datasets {datasets.__version__}")
     python = [sys.executable, "-c"]
@@ -95,6 +119,7 @@ def main() -> None:
 
     for source, step in itertools.product(SOURCES, STEPS):
         speed(source, step)
+    all_shard_counts()
 
     peaks = [process_cost([sys.executable, __file__, each], "memory") for each in (EXACT, "")]
     report("Peak memory: exact shuffle", ratio(peaks[0], peaks[1], 3), "<= 1.1")
@@ -109,4 +134,9 @@ def shuffle_once(patches: str) -> None:
 
 
 if __name__ == "__main__":
-    shuffle_once(sys.argv[1]) if sys.argv[1:] else main()
+    if sys.argv[1:] == ["--shards"]:
+        all_shard_counts()
+    elif sys.argv[1:]:
+        shuffle_once(sys.argv[1])
+    else:
+        main()

@@ -64,6 +64,7 @@ def pickled_in_mid_pass():
         table = datasets.Dataset.from_dict({"i": range(24)})
         return table.to_iterable_dataset().map(dict).shuffle(seed=0, buffer_size=4)
 
+    shimkit.disable("datasets-resume-once")  # Or the loaded state is not in the pickle.
     first, resumed = build(), build()
     list(itertools.islice(first, 5))
     resumed.load_state_dict(first.state_dict())

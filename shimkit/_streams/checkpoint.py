@@ -14,6 +14,7 @@ from shimkit._core.patch import Patch, Upstream
 from shimkit._streams import marks
 from shimkit._streams.marks import Mark, State
 from shimkit._streams.pipeline import MODULE, nodes
+from shimkit._streams.side_table import SideTable
 
 KEY = "shimkit"
 FORMAT = 1
@@ -42,6 +43,7 @@ class _Marker(NamedTuple):
 
 
 _markers: dict[Patch, _Marker] = {}
+_markable: SideTable[dict[object, bool]] = SideTable(dict)
 
 
 def keep_marks(patch: Patch, may_mark: Callable[[Any], bool], record: type = dict) -> None:
@@ -64,8 +66,7 @@ def _save(upstream: Upstream, self: Any) -> State:
     if KEY in state:  # Loaded while no patch that marks was on, and not read since.
         return state
     plain, entries = take_marks_out(state)
-    tests = [marker.may_mark for patch, marker in _markers.items() if patch.is_applied]
-    if not (entries or any(test(node) for node in nodes(self._ex_iterable) for test in tests)):
+    if not (entries or _may_get_marks(self)):
         return plain
     for entry in entries:
         if entry["path"]:  # A mark at the top is about the whole pass, and not about a position.
@@ -73,6 +74,15 @@ def _save(upstream: Upstream, self: Any) -> State:
     # One string, present from the start: torch.distributed.checkpoint loads only the keys that a
     # fresh state has.
     return plain | {KEY: {"format": FORMAT, "marks": marks.to_json(entries)}}
+
+
+def _may_get_marks(dataset: Any) -> bool:
+    """Remembered, as it asks each patch about each shard, and a worker saves after every batch."""
+    tests = tuple(marker.may_mark for patch, marker in _markers.items() if patch.is_applied)
+    root, known = dataset._ex_iterable, _markable[dataset._ex_iterable]
+    if tests not in known:
+        known[tests] = any(test(node) for node in nodes(root) for test in tests)
+    return known[tests]
 
 
 def _load(upstream: Upstream, self: Any, state_dict: State) -> Any:
@@ -115,11 +125,23 @@ def _load_node(upstream: Upstream, self: Any, state_dict: State) -> Any:
     """Upstream rejects a key that the node's own state lacks, so marks go around it."""
     plain, entries = take_marks_out(state_dict)
     upstream(self, plain)
+    _drop_stale_marks(self._state_dict)
     for entry in entries:
         if _marker_of(entry["key"]):
             holder = _follow(self._state_dict, entry["path"])
             marks.attach_marks(holder, marks.read_marks(holder) | {entry["key"]: entry["mark"]})
     return self._state_dict
+
+
+def _drop_stale_marks(state: Any) -> None:
+    """Loading overwrites each "type", and the marks on it, except where a node has none."""
+    if isinstance(state, dict) and not marks.is_bare_source(state):
+        if marks.attached_marks(state):
+            marks.attach_marks(state, {})
+        state = list(state.values())
+    if isinstance(state, list):
+        for item in state:
+            _drop_stale_marks(item)
 
 
 def _let_our_key_be_absent(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -192,13 +214,13 @@ def take_marks_out(state: State) -> tuple[State, list[_Entry]]:
             return [copy_plain(item, [*path, index]) for index, item in enumerate(part)]
         if not isinstance(part, dict):
             return part
-        if marks.may_have_marks(part):
-            found = marks.read_marks(part)
-            entries.extend({"path": path, "key": key, "mark": found[key]} for key in found)
-            part = marks.without_marks(part)
+        if marks.is_bare_source(part):
+            return part.copy()
+        found = marks.read_marks(part)
+        entries.extend({"path": path, "key": key, "mark": found[key]} for key in found)
         return {
             key: copy_plain(value, [*path, key]) if isinstance(value, dict | list) else value
-            for key, value in part.items()
+            for key, value in marks.without_marks(part).items()
         }
 
     return copy_plain(state, []), entries
@@ -217,6 +239,8 @@ def _checksum(state: State) -> int:
 
 def _counters(state: Any, path: str) -> Iterator[str]:
     for key, value in state.items() if isinstance(state, dict) else enumerate(state):
+        if type(value) is str or (type(value) is int and not value):
+            continue  # Most values, and the tests below take longer.
         if isinstance(value, dict | list | tuple):
             if key != "bit_generator_state":
                 yield from _counters(value, f"{path}/{key}")

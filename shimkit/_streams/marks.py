@@ -26,6 +26,7 @@ LiveMark = Callable[[], Mark | None]
 
 _TYPE = "type"
 _BEFORE_JSON = " with shimkit marks "
+_SOURCES = ("ArrowExamplesIterable", "ExamplesIterable")
 
 
 class _MarkedType(str):
@@ -83,10 +84,10 @@ def without_marks(state: State) -> State:
     return plain
 
 
-def may_have_marks(state: State) -> bool:
-    """A quick test that spares most dicts the functions above."""
-    name = state.get(_TYPE, "")
-    return type(name) is not str or _BEFORE_JSON in name or PREFIX in "".join(map(str, state))
+def is_bare_source(state: State) -> bool:
+    """Say quickly whether this is just a source's name and two counters, without marks."""
+    name = state.get(_TYPE)
+    return type(name) is str and name in _SOURCES and len(state) == 3
 
 
 def to_json(data: object) -> str:

@@ -23,9 +23,9 @@ _NOT_POSITIONS = ("epoch", "bit_generator_state", "shimkit")
 _PER_PASS = ("_state_dict", "_original_state_dict", "_interleaved", "ex_iterable", "ex_iterables")
 
 
-def since_oldest(last: str = "", fixed: str = "") -> Window:
+def since_oldest(last: str = "", fixed: str = "", fault_since: str = "") -> Window:
     """Return the window of a fault that is older than the oldest release covered."""
-    return Window("3.6.0", last, fixed, fault_is_older=True)
+    return Window("3.6.0", last, fixed, fault_is_older=True, fault_since=fault_since)
 
 
 def is_a(node: Any, class_name: str) -> bool:
@@ -122,6 +122,8 @@ def view_nodes(node: Any) -> Any:
 
     Anything else that is set on a node, such as new `probabilities`, shows in its view too.
     """
+    if not hasattr(node, "_state_dict"):  # No node, though a user's own keeps it as its input.
+        return node
     view: Any = object.__new__(_view_class(node.__class__))
     # Slots go before the instance dict, so sharing that dict costs no call on a read.
     view.__dict__ = attributes = node.__dict__

@@ -25,6 +25,7 @@ from shimkit._streams.pipeline import (
 
 # Small tables share a snapshot of the input, which costs as much as many rows do.
 _ROWS_PER_SNAPSHOT = 256
+_COUNTED = "already counted"
 
 _NodeTest = Callable[[Any], bool]
 _owning_patches: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
@@ -111,7 +112,10 @@ class _TableCursor(Cursor[TableMark]):
         self._is_reading = False
 
     def start(self, upstream: Upstream) -> Iterator[Any]:
-        return self._rows_out.over(upstream(shallow_copy(self.node, _iter_arrow=self._tables)))
+        formatter = shallow_copy(self.node, _iter_arrow=self._tables)
+        # Or the wrapper of another patch, further in, would count the rows again.
+        _owning_patches[formatter] = _COUNTED
+        return self._rows_out.over(upstream(formatter))
 
     def mark(self) -> TableMark | None:
         if self._rows_out.count == self._rows_in and not self._is_reading:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from shimkit._verify.oracles import read_with_resumes
 from support import streams
 from support.patches import PATCHES, ids_of, switched
 
@@ -94,12 +95,15 @@ class Pipeline:
         stream.set_epoch(self.epoch)
         return CONSUMERS[self.consumer][0](stream)
 
+    def iterate(self, stream):
+        return CONSUMERS[self.consumer][1](stream)
+
     def read(self, count=None, state=None):
         """Return up to `count` items from `state` on, and the state after them."""
         stream = self.build()
         if state is not None:
             stream.load_state_dict(state)
-        items = CONSUMERS[self.consumer][1](stream)
+        items = self.iterate(stream)
         taken = [plain(item) for item in itertools.islice(items, count)]
         return taken, through_a_file(stream.state_dict())
 
@@ -113,17 +117,13 @@ class Pipeline:
 
     def resumed(self, cuts, length):
         """Return all that is delivered over a chain of cuts in a stream of `length` items."""
-        delivered, state = [], None
+        counts, left = [], length
         for cut in cuts:
-            left = max(length - len(delivered), 0)
+            count = left if cut in (END, EXHAUSTED) else min(cut, left)
+            left -= count
             # An exhausted loader rightly goes on to the next pass.
-            if cut == EXHAUSTED and not self.consumer.startswith("loader"):
-                count = left + 1
-            else:
-                count = left if cut in (END, EXHAUSTED) else min(cut, left)
-            taken, state = self.read(count, state)
-            delivered += taken
-        return delivered + self.read(None, state)[0]
+            counts.append(count + (cut == EXHAUSTED and not self.consumer.startswith("loader")))
+        return list(itertools.chain(*read_with_resumes(self.read, [*counts, None])))
 
 
 CHAINS = [(5, 5), (2, 1, 0, 3), (0, END, EXHAUSTED)]

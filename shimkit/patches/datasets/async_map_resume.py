@@ -11,7 +11,7 @@ PATCH = Patch(
     symptom="The second resume of an async map() or filter() drops rows.",
     cause="The rows skipped on a resume are added to a counter that already includes them.",
     cure="Starts the counter from zero, and skips the rows outside upstream's loop.",
-    window=since_oldest("5.0.1", fixed="5.1.0"),
+    window=since_oldest("5.0.1", fixed="5.1.0", fault_since="3.3.0"),
     upstream=f"{TRACKER}/pull/8575",
 )
 

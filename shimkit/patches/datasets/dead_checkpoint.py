@@ -10,7 +10,7 @@ PATCH = Patch(
     "in silence, on any release.",
     cause="It says that batches were delivered, yet holds position zero. The true one is lost.",
     cure="Warns when a StatefulDataLoader loads one, and says what to do.",
-    window=since_oldest(),
+    window=since_oldest(fault_since="3.4.0"),
     warns_only=True,
     upstream=f"{TRACKER}/issues/8308",
     needs=("torch", "torchdata"),

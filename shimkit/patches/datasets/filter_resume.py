@@ -8,7 +8,7 @@ PATCH = Patch(
     symptom="Resuming after filter() drops the rest of the current Arrow table or row group.",
     cause="The formatter under filter() reads a whole table ahead, which the state counts as done.",
     cure="Saves the position before that table, and how many of its rows were used.",
-    window=since_oldest("5.0.0", fixed="5.0.1"),
+    window=since_oldest("5.0.0", fixed="5.0.1", fault_since="3.3.0"),
     upstream=f"{TRACKER}/issues/8359",
 )
 

@@ -8,7 +8,7 @@ PATCH = Patch(
     symptom="Resuming after map() drops the rest of the current Arrow table or Parquet row group.",
     cause="The formatter under map() reads a whole table ahead, and the state counts it as done.",
     cure="Saves the position before that table, and how many of its rows were used.",
-    window=since_oldest("4.8.4", fixed="4.8.5"),
+    window=since_oldest("4.8.4", fixed="4.8.5", fault_since="3.3.0"),
     upstream=f"{TRACKER}/issues/8145",
 )
 

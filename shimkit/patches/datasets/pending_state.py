@@ -3,7 +3,6 @@ import inspect
 import os
 import sys
 import weakref
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -27,7 +26,7 @@ PATCH = Patch(
     "delivered a batch.",
     cause="Until a pass has read its first row, state_dict() reports the pass before, or zero.",
     cure="Reports the position at which the coming pass will start.",
-    window=since_oldest(),
+    window=since_oldest(fault_since="3.4.0"),
 )
 
 _is_loader_starting: ContextVar[bool] = ContextVar("shimkit_is_loader_starting", default=False)
@@ -37,10 +36,10 @@ class _Passes:
     """What has happened to one dataset. Kept beside it, so its pickle and hash do not change."""
 
     def __init__(self) -> None:
-        self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
-        # The newest iterator, until any pass starts. Weak, as a dropped iterator is no pass.
-        self.unread: Callable[[], Any] = lambda: None
-        self.is_unread_a_loaders = False
+        # Weak, as a dropped iterator is no pass.
+        self.iterators: list[weakref.ref[Any]] = []
+        self.has_pass_started_since_newest = False
+        self.is_newest_a_loaders = False
         self.is_starting = False
         self.started_in_process = 0
         self.position_at_load: tuple[State, str] | None = None
@@ -61,8 +60,9 @@ def note_load(upstream: Upstream, self: Any, state_dict: State) -> Any:
 def note_iterator(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
     rows, passes = upstream(self, *args, **kwargs), _passes[self]
     if inspect.isgenerator(rows):
-        passes.iterators.add(rows)
-        passes.unread, passes.is_unread_a_loaders = weakref.ref(rows), _is_loader_starting.get()
+        passes.iterators = [*(each for each in passes.iterators if each()), weakref.ref(rows)]
+        passes.has_pass_started_since_newest = False
+        passes.is_newest_a_loaders = _is_loader_starting.get()
     return rows
 
 
@@ -83,7 +83,7 @@ def note_start_of_pass(upstream: Upstream, self: Any, *args: Any, **kwargs: Any)
     # Upstream reports the new state dict before it has filled it, and a signal may come between.
     passes.is_starting = True
     pipeline = upstream(self, *args, **kwargs)
-    passes.unread, passes.started_in_process = lambda: None, os.getpid()
+    passes.has_pass_started_since_newest, passes.started_in_process = True, os.getpid()
     passes.is_starting = False
     return pipeline
 
@@ -106,8 +106,8 @@ def keep_workers_own_seed(upstream: Upstream, self: Any) -> Any:
 @PATCH.wraps(MODULE, "IterableDataset.state_dict", outside=("datasets-resume-epoch",))
 def report_start_of_pass(upstream: Upstream, self: Any) -> Any:
     loaded, passes = self._starting_state_dict, _passes[self]
-    if passes.is_starting or _is_before_a_pass(self, passes):
-        applies = loaded and loaded["epoch"] >= self.epoch
+    applies = loaded and loaded["epoch"] >= self.epoch
+    if (applies and passes.is_starting) or _is_before_a_pass(self, passes):
         return copy.deepcopy(loaded) if applies else fresh_state(self)
     if loaded and _has_not_moved_since_load(self, passes):
         return copy.deepcopy(loaded)
@@ -116,19 +116,19 @@ def report_start_of_pass(upstream: Upstream, self: Any) -> Any:
 
 def _is_before_a_pass(dataset: Any, passes: _Passes) -> bool:
     """Say whether the next row will surely come from a pass that has not started."""
-    states = set(map(inspect.getgeneratorstate, passes.iterators))
-    if states & {inspect.GEN_RUNNING, inspect.GEN_SUSPENDED}:
-        return False
+    states = [inspect.getgeneratorstate(it) if (it := ref()) else None for ref in passes.iterators]
+    is_unread = states[-1:] == [inspect.GEN_CREATED] and not passes.has_pass_started_since_newest
+    is_under_way = inspect.GEN_RUNNING in states or inspect.GEN_SUSPENDED in states
     if is_in_a_worker() and passes.started_in_process != os.getpid():
-        return True  # The position is that of whatever the parent last read.
-    unread = passes.unread()
-    if unread is None or inspect.getgeneratorstate(unread) != inspect.GEN_CREATED:
+        # The position is the parent's. A wrapper may go on with the parent's pass.
+        return not is_under_way or (is_unread and passes.is_newest_a_loaders)
+    if is_under_way or not is_unread:
         return False
     # After a pass that was left in the middle, a spare iterator does not mean starting over.
     last = dataset._state_dict
     offsets = [source["shard_example_idx"] for source in source_states(last)]
     is_last_pass_over = last["epoch"] != dataset.epoch or (bool(offsets) and not any(offsets))
-    return passes.is_unread_a_loaders or is_last_pass_over
+    return passes.is_newest_a_loaders or is_last_pass_over
 
 
 def _has_not_moved_since_load(dataset: Any, passes: _Passes) -> bool:

@@ -2,7 +2,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shimkit._streams.pipeline import MODULE, flatten, since_oldest
+from shimkit._streams.pipeline import MODULE, flatten, shallow_copy, since_oldest
 from shimkit.patching import Patch, Seen, Upstream
 
 _CHUNKS, _CROPPED = "num_chunks_since_previous_state", "cropped_chunk_length"
@@ -40,12 +40,19 @@ def count_chunks_once(upstream: Upstream, self: Any) -> Any:
 
 
 def _batches(upstream: Upstream, node: Any) -> Iterator[Iterable[Any]]:
-    state, batches = node._state_dict, upstream(node)
+    state = node._state_dict
     if state and state[_CROPPED] and state[_CHUNKS]:
+        # On a dict of its own until the count is right, as a signal handler may save meanwhile.
+        node = shallow_copy(node, _state_dict=dict(state))
+        batches = upstream(node)
         first = list(itertools.islice(batches, 1))
-        state[_CHUNKS] = max(state[_CHUNKS] - 1, 0)  # Zero after a last, short batch.
+        count = max(node._state_dict[_CHUNKS] - 1, 0)  # Zero after a last, short batch.
+        state.update(node._state_dict | {_CHUNKS: count})
+        node._state_dict = state
         yield first
-    yield batches
+        yield batches
+    else:
+        yield upstream(node)
     if state and node.drop_last_batch:
         state.update({"previous_state": node.ex_iterable.state_dict(), _CHUNKS: 0, _CROPPED: 0})
 

@@ -1,18 +1,21 @@
 import copy
+import itertools
 import pickle
 import sys
 
 import datasets
+import pyarrow
 import pytest
 from datasets.fingerprint import Hasher
+from datasets.iterable_dataset import ArrowExamplesIterable
 
 from support import streams
 from support.oracle import Pipeline
 from support.patches import switched
 
 
-def calls_into_shimkit(pipeline):
-    stream, calls = pipeline.build(), []
+def calls_into_shimkit(stream):
+    calls = []
 
     def note(frame, event, _):
         if event == "call" and frame.f_globals.get("__name__", "").startswith("shimkit"):
@@ -29,8 +32,37 @@ def calls_into_shimkit(pipeline):
 @pytest.mark.parametrize("steps", [(), ("arrow",), ("map",)], ids=str)
 @pytest.mark.parametrize("source", ["generator", "table"])
 def test_the_defaults_add_no_python_call_per_row(source, steps):
-    few, many = (calls_into_shimkit(Pipeline(source, steps, rows=rows)) for rows in (24, 200))
+    few, many = (
+        calls_into_shimkit(Pipeline(source, steps, rows=rows).build()) for rows in (24, 200)
+    )
     assert few == many > 0
+
+
+def sharded_concatenation(step, shards):
+    tables = [pyarrow.table({"i": range(20 * k, 20 * k + 20)}) for k in range(shards)]
+    source = ArrowExamplesIterable(lambda tables: enumerate(tables), {"tables": tables})
+    table = datasets.IterableDataset(source)
+    # Sharding gives each shard a step and a state of its own.
+    stream = datasets.concatenate_datasets([table, table]).shard(2, 0)
+    return stream.map(dict) if step == "map" else stream.filter(bool).map(dict)
+
+
+@pytest.mark.parametrize("step", ["map", "filter"])
+def test_the_work_for_a_shard_does_not_grow_with_their_number(step):
+    few, many = (calls_into_shimkit(sharded_concatenation(step, shards)) for shards in (15, 60))
+    assert many <= 4.4 * few
+
+
+@pytest.mark.parametrize("step", ["map", "filter"])
+def test_a_long_sharded_concatenation_resumes_exactly(step):
+    state, rows = None, []
+    for cut in (270, 333, 5, None):
+        stream = sharded_concatenation(step, 20).repeat(2)
+        if state:
+            stream.load_state_dict(state)
+        rows += itertools.islice(stream, cut)
+        state = stream.state_dict()
+    assert rows == list(sharded_concatenation(step, 20).repeat(2))
 
 
 def test_patched_methods_pickle_copy_and_fingerprint_as_before():

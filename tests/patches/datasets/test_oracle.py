@@ -1,8 +1,11 @@
+import functools
+
 import datasets
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from shimkit._core.engine import ENGINE
 from support import streams
 from support.oracle import (
     CHAINS,
@@ -33,6 +36,11 @@ CUTS = st.lists(
 )
 
 
+# Each resume forks the workers anew, so for them the same kinds of cut are in one chain.
+CHAINS_WITH_WORKERS = [(0, 2, 1, 0, 5, END)]
+reference = functools.cache(Pipeline.reference)
+
+
 def assert_exact(pipeline, whole, patch_ids, chains):
     with only(patch_ids):
         assert pipeline.read()[0] == whole
@@ -42,15 +50,16 @@ def assert_exact(pipeline, whole, patch_ids, chains):
 
 @pytest.mark.parametrize("pipeline", GRID, ids=str)
 def test_grid(pipeline):
-    whole = pipeline.reference()
+    whole = reference(pipeline)
     if whole is None:
         pytest.skip("this release cannot run the pipeline even once")
-    assert_exact(pipeline, whole, EVERYTHING if pipeline.needs_opt_in else DEFAULTS, CHAINS)
+    chains = CHAINS_WITH_WORKERS if pipeline.consumer[-1].isdigit() else CHAINS
+    assert_exact(pipeline, whole, EVERYTHING if pipeline.needs_opt_in else DEFAULTS, chains)
 
 
 def test_the_release_can_run_most_of_the_grid():
     direct = [pipeline for pipeline in GRID if pipeline.consumer == "direct"]
-    assert sum(pipeline.reference() is not None for pipeline in direct) > 0.9 * len(direct)
+    assert sum(reference(pipeline) is not None for pipeline in direct) > 0.9 * len(direct)
 
 
 @settings(max_examples=80)
@@ -79,7 +88,7 @@ def test_relink_alone_mends_any_number_of_resumes(consumer):
 def test_on_a_build_of_unknown_version_the_patches_are_harmless(monkeypatch):
     """Every patch is put on this release, needed or not, as on a development build."""
     if streams.RELEASE.release < (4, 8):  # No build is that old, and some targets are missing.
-        patch_ids = [each for each in EVERYTHING if each != "datasets-node-split"]
+        patch_ids = [each for each in EVERYTHING if each not in ROW_PATCHES]
     else:
         patch_ids = EVERYTHING
     patch_ids = [each for each in patch_ids if "column" not in each or streams.RELEASE.major >= 5]
@@ -88,7 +97,7 @@ def test_on_a_build_of_unknown_version_the_patches_are_harmless(monkeypatch):
     streams_before = [pipeline.reference() for pipeline in pipelines]
     with only(["datasets-ignored-state"]), monkeypatch.context() as changes:
         changes.setattr(datasets, "__version__", "main")
-        changes.setattr("shimkit._core.engine.ruled_out_by_probe", set())
+        changes.setattr(ENGINE, "ruled_out_by_probe", set())
         for pipeline, whole in zip(pipelines, streams_before, strict=True):
             assert_exact(pipeline, whole, patch_ids, CHAINS)
         with only(patch_ids):

@@ -1,0 +1,38 @@
+"""Wrappers that declare no order may nest either way."""
+
+import pytest
+
+import shimkit
+from shimkit._core import wrapping
+from support.oracle import CHAINS, EVERYTHING, Pipeline, only
+
+PIPELINES = [
+    Pipeline("generator", ("shuffle",), shards=1),
+    Pipeline("parquet", ("map-async", "filter")),
+    Pipeline("parquet", ("map-batched", "shuffle", "filter"), epoch=1),
+    Pipeline("table", ("concatenate", "map"), "loader-2"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _reversed_order(monkeypatch):
+    with only([]):  # The order is settled as a patch is switched on.
+        usual = wrapping.tie_break
+        monkeypatch.setattr(wrapping, "tie_break", lambda ids: usual(ids)[::-1])
+        yield
+        monkeypatch.setattr(wrapping, "tie_break", usual)
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES, ids=str)
+def test_resumes_are_exact(pipeline):
+    whole = pipeline.reference()
+    with only(EVERYTHING):
+        for cuts in CHAINS:
+            assert pipeline.resumed(cuts, len(whole)) == whole, cuts
+
+
+def test_a_state_that_is_held_back_for_a_worker_still_warns():
+    with only(["datasets-ignored-state", "datasets-worker-resume"]):
+        _, state = Pipeline(consumer="loader-1", epoch=1).read(2)
+        with pytest.raises(shimkit.ShimkitWarning, match=r"set_epoch\(1\)"):
+            Pipeline(consumer="loader-1").read(None, state)
