@@ -13,10 +13,10 @@ from datasets.iterable_dataset import ArrowExamplesIterable
 from packaging.version import Version
 
 import shimkit
-from measure import cpu_time, defaults, process_cost, ratio, report, switching
+from measure import Cost, cpu_time, defaults, process_cost, ratio, report, switching
 
 BUFFER, SHARD = 1000, 1000
-ROWS_IN_A_SMALL_SHARD = 10
+ROWS_IN_A_SMALL_SHARD, SLICE = 10, 2500
 LINEAR = {"map": ((4, 6, 0), (4, 8, 4)), "filter": ((4, 8, 3), (5, 0, 0))}
 EXACT = f"{defaults()},datasets-exact-shuffle"
 
@@ -73,10 +73,21 @@ def many_shards(step: str, shards: int) -> None:
     source = ArrowExamplesIterable(lambda tables: enumerate(tables), {"tables": tables})
     part = datasets.IterableDataset(source, info=table(SHARD).info)
     # Sharding, as for a rank or a worker, gives each shard a step and a state of its own.
-    stream = STEPS[step][0](datasets.concatenate_datasets([part] * (shards // 20)).shard(1, 0))
-    costs = switching(defaults(), lambda: cpu_time(lambda: drain(stream)))
-    rounds = 21 if shards <= 1000 else 9
-    report(f"Rows per second: {shards:,} shards, {step}", 1 / ratio(*costs, rounds), ">= 0.95")
+    mixed = [datasets.concatenate_datasets([part] * (shards // 20)).shard(1, 0) for _ in range(2)]
+    patched, unpatched = map(STEPS[step][0], mixed)
+
+    def next_rows(rows: Iterator[Any]) -> Cost:
+        return lambda: cpu_time(lambda: drain(itertools.islice(rows, SLICE)))
+
+    def speed_of_a_whole_pass() -> float:
+        """The two passes take turns, as the machine's speed drifts within one."""
+        ours = switching(defaults(), next_rows(itertools.chain.from_iterable([patched])))[0]
+        theirs = switching(defaults(), next_rows(itertools.chain.from_iterable([unpatched])))[1]
+        turns = [(ours(), theirs()) for _ in range(shards * ROWS_IN_A_SMALL_SHARD // SLICE + 1)]
+        return sum(cost for _, cost in turns) / sum(cost for cost, _ in turns)
+
+    speeds = [speed_of_a_whole_pass() for _ in range(15 if shards <= 1000 else 5)]
+    report(f"Rows per second: {shards:,} shards, {step}", statistics.median(speeds), ">= 0.95")
 
 
 def resume(position: int) -> None:

@@ -138,6 +138,8 @@ def test_what_was_right_without_the_patches_is_the_same_with_them(seed):
     pipeline, actions = random_program(seed)
     whole = pipeline.reference()
     with only(ROW_PATCHES):
+        if pipeline.source == "parquet":  # Upstream fills in the builder that all builds share.
+            list(run(pipeline, whole, actions))
         without = list(run(pipeline, whole, actions))
     with only([*DEFAULTS, "datasets-exact-shuffle"]):
         patched = list(run(pipeline, whole, actions))
