@@ -128,11 +128,11 @@ def skip_to_the_next_shard(state):
 def test_an_edited_position_is_honoured(steps):
     pipeline = Pipeline("parquet", steps, shards=2, rows=61)
     with only(EVERYTHING):
-        _, state = pipeline.read(2)
+        _, state = pipeline.read(7)
         skip_to_the_next_shard(state)
         rest, _ = pipeline.read(None, state)
     with unpatched():
-        assert rest == pipeline.read(None, state)[0] != pipeline.reference()[2:]
+        assert rest == pipeline.read(None, state)[0] != pipeline.reference()[7:]
 
 
 def test_an_edited_position_is_honoured_without_a_checksum_too():
