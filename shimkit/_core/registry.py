@@ -21,7 +21,7 @@ class Library:
     `tested` is the newest release that our patches have run on, and is empty for a library that
     only a pack knows. `packages` lists the import names, where there are several. `version_file`,
     relative to the package, is for a library whose `__version__` is set late or copied from
-    metadata that may describe another copy. `state_changes` lists the releases that cannot load
+    metadata that may describe another copy. `state_changes` lists the releases that cannot resume
     every state that the releases before them saved.
     """
 

@@ -176,8 +176,8 @@ def _checkpoint_caution(library: Library, installed: str | None, release: str) -
     if not crossed:
         return ""
     return (
-        f" Some checkpoints saved now will not load from {crossed[0]} on, with or without shimkit, "
-        "so finish running jobs first."
+        f" From {crossed[0]} on, some checkpoints saved now fail to load or resume at other rows, "
+        "with or without shimkit, so finish running jobs first."
     )
 
 

@@ -2,9 +2,12 @@
 
 from shimkit._core.registry import Catalogue, Library
 
+# What fails across each is in docs/checkpoints.md.
+_DATASETS_STATE_CHANGES = ("4.2.0", "4.8.0", "4.8.3", "4.8.5", "5.0.0", "5.0.1", "5.1.0")
+
 LIBRARIES = [
     Library("accelerate", "1.16.0"),
-    Library("datasets", "5.2.0", state_changes=("4.8.5", "5.0.1")),
+    Library("datasets", "5.2.0", state_changes=_DATASETS_STATE_CHANGES),
     Library("lightning", "2.6.6", ("lightning", "pytorch_lightning", "lightning_fabric")),
     Library("simpletuner", "4.10.1"),
     Library("torchmetrics", "1.9.0"),

@@ -57,7 +57,7 @@ def test_the_full_list_has_each_symptom_and_the_upgrades_that_retire_patches(toy
 @pytest.mark.parametrize(("change", "cautions"), [("1.5", False), ("2.0", True), ("2.1", False)])
 def test_upgrade_advice_says_when_checkpoints_will_not_cross(toy, change, cautions):
     toy.append("shimkit/patches/__init__.py", f"LIBRARIES[0].state_changes = ({change!r},)")
-    assert (f"will not load from {change} on" in summary(toy)) == cautions
+    assert (f"From {change} on, some checkpoints" in summary(toy)) == cautions
 
 
 def test_it_marks_an_untested_release_and_says_when_shimkit_can_go(toy):
