@@ -1,21 +1,10 @@
-"""Recognising padding without a device sync, and getting upstream's code through it."""
+"""Recognising padding, and getting upstream's code through it."""
 
-from collections.abc import Callable
 from typing import Any
 
 
 def flat(mask: Any) -> Any:
     return mask.values() if mask.is_nested else mask
-
-
-def copy_flag_to_host(flag: Any) -> Callable[[], bool]:
-    """Start copying a device flag to the host, and return a function that reads it.
-
-    Call that only after upstream has fetched a number of its own, which the copy precedes. Treat
-    False as a hint and ask the device then, so that only padding pays for a sync.
-    """
-    on_host = flag.to("cpu", non_blocking=True)
-    return lambda: bool(on_host.numpy())
 
 
 def with_one_token(mask: Any) -> Any:

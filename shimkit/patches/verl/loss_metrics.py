@@ -2,8 +2,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from shimkit._metrics.host_copy import start_host_copy
 from shimkit.patches.verl._absent import all_absent
-from shimkit.patches.verl._padding import copy_flag_to_host, flat
+from shimkit.patches.verl._padding import flat
 from shimkit.patches.verl.metric_aggregation import PATCH as AGGREGATION
 from shimkit.patching import Patch, Seen, Upstream, Window
 
@@ -42,8 +43,9 @@ def _absent_without_tokens(run_loss: Callable[[], Any], mask: Any) -> Any:
     if not AGGREGATION.is_applied:  # Nothing else can read the placeholder.
         return run_loss()
     has_tokens = flat(mask).any()
-    surely_has_tokens = copy_flag_to_host(has_tokens)
+    surely_has_tokens = start_host_copy(has_tokens)
     loss, metrics = run_loss()
+    # Only a micro-batch that seems to be padding pays for asking the device.
     return loss, metrics if surely_has_tokens() or has_tokens else all_absent(metrics)
 
 

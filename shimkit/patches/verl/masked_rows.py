@@ -1,7 +1,8 @@
 from typing import Any
 
+from shimkit._metrics.host_copy import start_host_copy
 from shimkit.patches.verl._absent import all_absent
-from shimkit.patches.verl._padding import copy_flag_to_host, with_one_token
+from shimkit.patches.verl._padding import with_one_token
 from shimkit.patches.verl._rollout import CORRECT, MODULE, NORMALISE, named_options
 from shimkit.patches.verl.metric_aggregation import PATCH as AGGREGATION
 from shimkit.patching import Patch, Seen, Upstream, Window
@@ -26,7 +27,7 @@ def correction_metrics(
     **kwargs: Any,
 ) -> Any:
     tensors, real = (old_log_prob, rollout_log_prob, response_mask), response_mask.any(-1).bool()
-    all_real = copy_flag_to_host(real.all())
+    all_real = start_host_copy(real.all())
     weights, mask, metrics = upstream(*tensors, *args, **kwargs)
     if not all_real() and real.any():
         options = named_options(args, kwargs) | {NORMALISE: False}
@@ -39,7 +40,7 @@ def off_policy_metrics(
     upstream: Upstream, old_log_prob: Any, rollout_log_prob: Any, response_mask: Any
 ) -> Any:
     tensors, real = (old_log_prob, rollout_log_prob, response_mask), response_mask.any(-1).bool()
-    all_real = copy_flag_to_host(real.all())
+    all_real = start_host_copy(real.all())
     try:
         metrics = upstream(*tensors)
     except AssertionError:

@@ -4,8 +4,6 @@ import math
 from contextvars import ContextVar
 from typing import Any
 
-import wrapt
-
 from shimkit.patches.verl._absent import ABSENT, is_absent
 from shimkit.patches.verl._padding import flat
 from shimkit.patching import Patch, Seen, Upstream, Window
@@ -24,29 +22,30 @@ PATCH = Patch(
 _losses: ContextVar[list[float] | None] = ContextVar("validation_losses", default=None)
 
 
-class _RecordingClient(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """The trainer's worker, or its group of workers on Ray."""
-
-    def infer_batch(self, data: Any) -> Any:
-        output = self.__wrapped__.infer_batch(data)
-        if output is not None and (losses := _losses.get()) is not None:
-            result = output.get() if hasattr(output, "futures") else output
-            if "metrics" in result:
-                loss = result["metrics"]["loss"]  # Over all ranks.
-                losses.append(ABSENT if loss == 0 and not flat(data["loss_mask"]).any() else loss)
-        return output
-
-
 @PATCH.wraps("verl.trainer.sft_trainer", "SFTTrainer.fit")
 @PATCH.wraps("verl.trainer.sft_trainer_ray", "SFTTrainer.fit")
 def record_validation_losses(upstream: Upstream, self: Any) -> Any:
-    client, token = self.training_client, _losses.set([])
-    self.training_client = _RecordingClient(client)
+    client = self.training_client  # The worker itself, or on Ray a group of workers.
+    infer_batch, is_own_attribute = client.infer_batch, "infer_batch" in vars(client)
+    losses: list[float] = []
+
+    def infer_and_record(data: Any) -> Any:
+        output = infer_batch(data)
+        result = output.get() if hasattr(output, "futures") else output
+        if result is not None and "metrics" in result:
+            loss = result["metrics"]["loss"]  # Over all ranks.
+            losses.append(ABSENT if loss == 0 and not flat(data["loss_mask"]).any() else loss)
+        return output
+
+    client.infer_batch, token = infer_and_record, _losses.set(losses)
     try:
         return upstream(self)
     finally:
-        self.training_client = client
         _losses.reset(token)
+        if is_own_attribute:
+            client.infer_batch = infer_batch
+        else:
+            del client.infer_batch
 
 
 @PATCH.wraps("verl.utils.tracking", "Tracking.log")

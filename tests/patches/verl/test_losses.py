@@ -9,7 +9,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
 from verl.trainer.ppo import core_algos
 from verl.utils import metric
 from verl.utils.py_functional import append_to_dict
@@ -17,6 +16,7 @@ from verl.utils.py_functional import append_to_dict
 from shimkit._rigs import verl_samples
 from shimkit._rigs.verl_samples import NO_RESPONSE, PADDING
 from shimkit.patches.verl._absent import is_absent
+from support.absent_losses import Waits
 from support.patches import switched
 from support.verl_losses import (
     AGGREGATIONS,
@@ -118,20 +118,6 @@ def test_padding_anywhere_changes_no_gradient_or_metric(loss, batches, nested):
         assert found == close_to(wanted)
 
 
-class _Syncs(TorchDispatchMode):
-    """Counts the operations that make the host wait on a GPU. The tensors here are on the CPU."""
-
-    count = 0
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        name, kwargs = operation.overloadpacket.__name__, kwargs or {}
-        by_mask = name == "index" and any(i is not None and i.dtype == torch.bool for i in args[1])
-        blocking_copy = name == "_to_copy" and "device" in kwargs and not kwargs.get("non_blocking")
-        waits = name in ("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero")
-        self.count += waits or by_mask or blocking_copy
-        return operation(*args, **kwargs)
-
-
 @pytest.mark.parametrize("advantages", [1, 0])
 @pytest.mark.parametrize("loss", ONE_OF_EACH, ids=repr)
 def test_a_real_micro_batch_gains_no_sync(loss, advantages):
@@ -139,9 +125,9 @@ def test_a_real_micro_batch_gains_no_sync(loss, advantages):
         callback = loss.callback()
         inputs = loss.inputs(verl_samples.weights(), callback, [0, 1])
         inputs["data"]["advantages"].mul_(advantages)
-        with _Syncs() as counted:
+        with Waits() as counted:
             callback(**inputs)
-        return counted.count
+        return counted.syncs
 
     with switched(off=["all"]):
         unpatched = syncs()
