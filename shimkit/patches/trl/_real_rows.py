@@ -1,0 +1,180 @@
+"""Tells, for each of TRL's trainers, how much of a logged mean came from rows that have tokens.
+
+TRL takes three kinds of mean for a micro-batch. One over the tokens of all ranks is wrong only if
+there is no token. One over ranks, or over rows, counts a zero for each that is masked, so dividing
+by the real ones' share mends it.
+"""
+
+import functools
+import math
+import re
+import weakref
+from typing import Any
+
+from shimkit._metrics.absent_loss import labels_of
+from shimkit._metrics.host_copy import start_host_copy
+
+_CLIP_MEANS = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean")
+# These losses of GRPO are divided by the tokens of the whole generation, on all ranks.
+_POOLED_LOSSES = ("dapo", "cispo", "vespo")
+# By trainer and by `model.training`: a flag on the device, for the latest generation.
+_masked_generations: weakref.WeakKeyDictionary[Any, dict[bool, Any]] = weakref.WeakKeyDictionary()
+
+
+class RealRows:
+    """The base suits a trainer whose means are all over tokens.
+
+    Made before upstream computes its metrics, and read after. `own` is what this rank tells its
+    peers, and starts with its flags or counts of real rows.
+    """
+
+    def __init__(self, trainer: Any, own: Any, has_no_loss: Any) -> None:
+        accelerator = trainer.accelerator
+        own = own.int()[None]
+        self.has_no_loss = has_no_loss
+        self.on_device = accelerator.gather(own) if accelerator.num_processes > 1 else own
+        self._read = start_host_copy(self.on_device)
+        # At the end of a loader, gather_for_metrics keeps only this many entries.
+        state = accelerator.gradient_state
+        self._kept = state.remainder if state.end_of_dataloader and state.remainder > 0 else None
+
+    @property
+    def table(self) -> Any:
+        """A NumPy array with a line for each rank."""
+        return self._read()
+
+    def is_complete(self) -> bool:
+        return bool(self.table.all())
+
+    def share(self, name: str, value: float) -> float:
+        """Return 0 if the metric observed nothing, and 1 if it is right as it is."""
+        return float(self.table[: self._kept].any())
+
+
+class Pairs(RealRows):
+    """DPO. `is_legacy` is for up to 0.28, which averages each rank's mean of the logits."""
+
+    def __init__(self, trainer: Any, real: Any, *, is_legacy: bool) -> None:
+        super().__init__(trainer, real, ~real.any())
+        self._is_legacy = is_legacy
+
+    def share(self, name: str, value: float) -> float:
+        if name.startswith(("logps/", "rewards/")):
+            return float(self.table.ravel()[: self._kept if self._is_legacy else None].mean())
+        if self._is_legacy:
+            return float(self.table[: self._kept].any(1).mean())
+        if math.isnan(value) and not self.table[: self._kept].any(1).all():
+            return 0  # Some releases average a masked rank's NaN into the entropy.
+        return super().share(name, value)
+
+
+class Unpaired(RealRows):
+    """KTO. Each rank tells its real chosen and real rejected rows, then all rows of each kind."""
+
+    def __init__(self, trainer: Any, real: Any, is_chosen: Any) -> None:
+        import torch
+
+        kinds = torch.stack([is_chosen, ~is_chosen])
+        super().__init__(trainer, torch.cat([kinds & real, kinds]).sum(1), ~real.any())
+
+    def is_complete(self) -> bool:
+        return bool((self.table[:, :2] == self.table[:, 2:]).all())
+
+    def share(self, name: str, value: float) -> float:
+        counts = self.table[: self._kept].sum(0)
+        for kind, suffix in enumerate(("/chosen", "/rejected")):
+            if name in (f"logps{suffix}", f"rewards{suffix}"):
+                return float(counts[kind] / max(counts[kind + 2], 1))
+        return float(counts[:2].all() if name == "rewards/margins" else counts[:2].any())
+
+
+class Completions(RealRows):
+    """GRPO and RLOO. Each rank tells the tokens in each of its rows."""
+
+    def __init__(self, trainer: Any, mask: Any, has_no_loss: Any) -> None:
+        tokens, level = mask.sum(1), getattr(trainer, "importance_sampling_level", None)
+        # GRPO takes a single column for one value a row, and averages it without the mask. Newer
+        # releases cut a masked micro-batch down to that, and its rows then count as zeros: -1.
+        is_single = trainer.max_completion_length == 1
+        if level and mask.shape[1] == 1 and not is_single:
+            tokens = 2 * tokens - 1
+        super().__init__(trainer, tokens, has_no_loss)
+        self._averages_ranks = _averages_means_of_ranks() and not (level and is_single)
+        self._clips_rows = level != "token"
+
+    @property
+    def table(self) -> Any:
+        return self._read() > 0
+
+    def share(self, name: str, value: float) -> float:
+        if name in _CLIP_MEANS and self._clips_rows:
+            return float(self.table.mean())
+        if name not in ("kl", "entropy", *_CLIP_MEANS) or not self.table.any():
+            return float(self.table.any())
+        if self._averages_ranks:
+            return float(self.table.any(1).mean())
+        tokens = self._read()
+        return float(tokens[tokens > 0].sum() / abs(tokens).sum())
+
+
+def of_sft(trainer: Any, inputs: Any, num_items_in_batch: Any) -> RealRows | None:
+    if (labels := labels_of(inputs)) is None:
+        return None
+    has_tokens = (labels != -100).any()
+    # A loss function of the user's may not need labels.
+    has_no_loss = (
+        None if trainer.compute_loss_func else _has_no_loss(has_tokens, num_items_in_batch)
+    )
+    return RealRows(trainer, has_tokens[None], has_no_loss)
+
+
+def of_dpo(trainer: Any, inputs: Any, num_items_in_batch: Any) -> RealRows | None:
+    if "completion_mask" not in inputs:  # Up to 0.28.
+        return None
+    chosen, rejected = inputs["completion_mask"][:, 1:].bool().any(1).chunk(2)
+    return Pairs(trainer, chosen | rejected, is_legacy=False)
+
+
+def of_kto(trainer: Any, inputs: Any, num_items_in_batch: Any) -> RealRows | None:
+    import torch
+
+    if "completion_mask" not in inputs or not torch.is_tensor(inputs.get("label")):
+        return None
+    real = inputs["completion_mask"][:, 1:].bool().any(1)
+    return Unpaired(trainer, real, inputs["label"].bool())
+
+
+def of_completions(trainer: Any, inputs: Any, num_items_in_batch: Any = None) -> RealRows | None:
+    if (mask := inputs.get("completion_mask")) is None:
+        return None
+    if inputs.get("tool_mask") is not None:
+        mask = mask * inputs["tool_mask"]
+    mask = mask.bool()
+    has_no_loss = ~mask.any()
+    if getattr(trainer, "loss_type", "") in _POOLED_LOSSES:
+        # A masked micro-batch's zero is then a true part of a sum, unless all of them are masked.
+        has_no_loss &= _masked_generations.get(trainer, {}).get(trainer.model.training, False)
+    return Completions(trainer, mask, has_no_loss)
+
+
+def note_generation(trainer: Any, rows: RealRows) -> None:
+    _masked_generations.setdefault(trainer, {})[trainer.model.training] = (
+        rows.on_device <= 0
+    ).all()
+
+
+@functools.cache
+def _averages_means_of_ranks() -> bool:
+    """Up to 1.8, GRPO and RLOO average each rank's mean. Later releases pool the tokens."""
+    import trl
+
+    release = re.match(r"(\d+)\.(\d+)", trl.__version__)
+    return release is not None and (int(release[1]), int(release[2])) <= (1, 8)
+
+
+def _has_no_loss(has_tokens: Any, shared_count: Any) -> Any:
+    """Where micro-batches share one count of tokens, an empty one's zero is part of a sum."""
+    if shared_count is None:
+        return ~has_tokens
+    is_zero = shared_count == 0
+    return has_tokens.new_full((), is_zero) if isinstance(is_zero, bool) else is_zero.all()
