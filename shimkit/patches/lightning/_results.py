@@ -8,11 +8,16 @@ RESULTS = "trainer.connectors.logger_connector.result"
 
 
 def wraps_in_both_packages(
-    patch: Patch, module: str, attribute: str
+    patch: Patch,
+    module: str,
+    attribute: str,
+    *,
+    outside: tuple[str, ...] = (),
+    inside: tuple[str, ...] = (),
 ) -> Callable[[Upstream], Upstream]:
     def declare(fix: Upstream) -> Upstream:
         for package in ("lightning.pytorch", "pytorch_lightning"):
-            patch.wraps(f"{package}.{module}", attribute)(fix)
+            patch.wraps(f"{package}.{module}", attribute, outside=outside, inside=inside)(fix)
         return fix
 
     return declare

@@ -9,6 +9,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+from shimkit._shards.monitor import innermost
 from shimkit.patches.lightning import _logged_keys
 from shimkit.patches.lightning._logged_keys import Agreement
 from shimkit.patches.lightning._results import wraps_in_both_packages
@@ -29,6 +30,8 @@ PATCH = Patch(
 
 _wraps = functools.partial(wraps_in_both_packages, PATCH)
 _LOOP = "loops.evaluation_loop"
+# The guard must see our gathers as part of the evaluation, and of none of its steps.
+_GUARD = ("lightning-empty-shard",)
 
 
 @dataclass
@@ -70,7 +73,7 @@ def _do_all_ranks_meet(trainer: Any) -> bool:
     )
 
 
-@_wraps(_LOOP, "_EvaluationLoop.run")
+@_wraps(_LOOP, "_EvaluationLoop.run", inside=_GUARD)
 def _run(upstream: Upstream, self: Any) -> Any:
     if not _do_all_ranks_meet(self.trainer):
         return upstream(self)
@@ -97,7 +100,7 @@ def _on_run_start(upstream: Upstream, self: Any) -> Any:
     return upstream(self)
 
 
-@_wraps(_LOOP, "_EvaluationLoop._evaluation_step")
+@_wraps(_LOOP, "_EvaluationLoop._evaluation_step", outside=_GUARD)
 def _before_batch(
     upstream: Upstream,
     self: Any,
@@ -124,7 +127,7 @@ def _after_loader(upstream: Upstream, self: Any) -> Any:
     return upstream(self)
 
 
-@_wraps(_LOOP, "_EvaluationLoop.on_run_end")
+@_wraps(_LOOP, "_EvaluationLoop.on_run_end", outside=_GUARD)
 def _on_run_end(upstream: Upstream, self: Any) -> Any:
     if evaluation := _evaluations.get(id(self.trainer)):
         _agree_on_empty_loaders(evaluation, _loader_count(self))
@@ -188,6 +191,8 @@ def _agree(evaluation: _Evaluation) -> Agreement:
         is_skipping=not evaluation.has_started,
         has_epoch_end_hook=_has_epoch_end_hook(trainer),
     )
+    if guard := innermost():  # It names the fault if a peer's step still needs this rank.
+        guard.check_before("all_gather")
     evaluation.agreement = _logged_keys.agree(trainer, own, evaluation.placeholders)
     if evaluation.agreement.has_keys and trainer.state.fn == "fit":
         _syncing_trainers.add(trainer)
@@ -199,6 +204,8 @@ def _sync_buffers_as_a_batch_would(model: Any) -> None:
     from torch.nn.parallel import DistributedDataParallel
 
     if isinstance(model, DistributedDataParallel) and model.will_sync_module_buffers():
+        if guard := innermost():
+            guard.stop_checking()  # This pairs with a peer's step on purpose.
         model._sync_buffers()
         model.require_forward_param_sync = False
 

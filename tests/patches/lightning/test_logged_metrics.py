@@ -49,7 +49,7 @@ def on_ranks(function, count=2):
 
 
 def same_with_and_without(function, count=2):
-    with switched(off=IDS):
+    with switched(off=["all"]):
         unpatched = on_ranks(function, count)
     assert repr(on_ranks(function, count)) == repr(unpatched)
     return unpatched
