@@ -18,9 +18,11 @@ def inputs(step: Any) -> list[Any]:
 
 def steps(root: Any) -> Iterator[Any]:
     """Walk a pipeline as it was built, without the nodes that a pass adds for itself."""
-    yield root
-    for child in inputs(root):
-        yield from steps(child)
+    waiting = [root]  # Nested generators would cost a call for each level, at each step.
+    while waiting:
+        step = waiting.pop()
+        yield step
+        waiting += inputs(step)[::-1]
 
 
 def is_skip_or_take(step: Any) -> bool:

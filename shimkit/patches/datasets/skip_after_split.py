@@ -3,6 +3,7 @@ from typing import Any
 
 from shimkit._streams.mended_pass import Pass, starting_pass, track_passes
 from shimkit._streams.pipeline import MODULE, TRACKER, is_a, shallow_copy, since_oldest
+from shimkit._streams.side_table import SideTable
 from shimkit._streams.steps import SKIP, steps
 from shimkit.patching import Patch, Seen, Upstream, warn_once
 
@@ -20,6 +21,8 @@ PATCH = Patch(
 # In place of False, on a step that was shared out while the dataset was built, as by shard(). This
 # attribute is the only place that survives upstream's rebuilding of the step.
 _SHARED_WHEN_BUILT = None
+# Whether a pipeline has such a step. Saves each pass a walk over what may be 10,000 shards.
+_answers: SideTable[list[bool]] = SideTable(list)
 
 
 @PATCH.wraps(MODULE, f"{SKIP}.shard_data_sources")
@@ -50,8 +53,7 @@ def _cannot_be_reseeded(step: Any) -> bool:
 
 def refuse_faulty_position(make_pipeline: Callable[[], Any], this_pass: Pass) -> Any:
     """A pipeline that was mended as it was built cannot go on as the faulty one."""
-    pipeline = steps(this_pass.dataset._ex_iterable)
-    if any(getattr(step, "split_when_sharding", True) is _SHARED_WHEN_BUILT for step in pipeline):
+    if _was_shared_when_built(this_pass.dataset._ex_iterable):
         if this_pass.resumes_faulty_stream(PATCH):
             warn_once(
                 f"This checkpoint was saved from a stream with the fault that {PATCH.id} mends: "
@@ -61,6 +63,14 @@ def refuse_faulty_position(make_pipeline: Callable[[], Any], this_pass: Pass) ->
             this_pass.start_over()
         this_pass.may_mend(PATCH)
     return make_pipeline()
+
+
+def _was_shared_when_built(root: Any) -> bool:
+    answer = _answers[root]
+    if not answer:
+        flags = (getattr(step, "split_when_sharding", True) for step in steps(root))
+        answer.append(_SHARED_WHEN_BUILT in flags)
+    return answer[0]
 
 
 def _is_skip_after_split(step: Any) -> bool:
