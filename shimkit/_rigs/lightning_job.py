@@ -14,6 +14,7 @@ from shimkit._rigs.ranks import results_of, run_ranks
 from shimkit._rigs.streams import loader, shimkit_warnings
 
 _IS_UNIFIED = importlib.util.find_spec("lightning") is not None
+_FABRIC = importlib.import_module("lightning.fabric" if _IS_UNIFIED else "lightning_fabric")
 
 
 class Step(NamedTuple):
@@ -64,11 +65,9 @@ def fit_and_resume(saved_at: int) -> list[list[Step]]:
 
 def fabric_rows_after_resume() -> list[int]:
     """Rank 0 has rows 2 to 9, and rank 1 rows 10 to 19. Return the row of each after three."""
-    package = importlib.import_module("lightning.fabric" if _IS_UNIFIED else "lightning_fabric")
 
     def job(rank: int) -> int:
-        fabric = package.Fabric(accelerator="cpu", devices=2, strategy="ddp")
-        fabric.launch()
+        fabric = _launch_fabric()
         first, resumed = (_loader(range(10 * rank, 10 * rank + 10), 2) for _ in range(2))
         list(itertools.islice(first, 3))
         fabric.save(path, {"loader": first})
@@ -78,3 +77,30 @@ def fabric_rows_after_resume() -> list[int]:
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "saved.ckpt")
         return results_of(run_ranks(job))
+
+
+def fabric_rows_of_a_shuffled_table() -> tuple[list[int], list[int]]:
+    """Return rank 0's rows after step 3: those of the uninterrupted pass, and of its resume."""
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def job(rank: int) -> tuple[list[int], list[int]]:
+        fabric = _launch_fabric()
+        torch.manual_seed(0)
+        tables = [StatefulDataLoader(range(40), shuffle=True) for _ in range(2)]
+        first, resumed = fabric.setup_dataloaders(*tables)
+        batches = iter(first)
+        list(itertools.islice(batches, 3))
+        fabric.save(path, {"loader": first})
+        fabric.load(path, {"loader": resumed})
+        return list(map(int, batches)), list(map(int, resumed))
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "saved.ckpt")
+        whole, resumed = results_of(run_ranks(job))[0]
+    return whole, resumed
+
+
+def _launch_fabric() -> Any:
+    fabric = _FABRIC.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    return fabric

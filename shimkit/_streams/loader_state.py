@@ -28,6 +28,7 @@ class Position(TypedDict, total=False):
     skip: int
     epoch: int
     padding: list[Any]
+    order: Any
     random: State
 
 
@@ -84,7 +85,7 @@ def check_format(entry: Any, way_round: str) -> None:
 
 
 def position_to_load(state: State, rank: int, layout: Layout, *, is_shared: bool) -> Position:
-    """Return this rank's position, or else upstream's, and say what will be wrong with it.
+    """Return this rank's position, or the next best, and say what will be wrong with it.
 
     `is_shared` says that one position serves all ranks, as when one of them reads for all.
     """
@@ -102,6 +103,10 @@ def position_to_load(state: State, rank: int, layout: Layout, *, is_shared: bool
             f"This checkpoint holds one rank's position in the stream, and rank {rank} may not be "
             "that rank. Unless all shards are alike, it will repeat or lose rows in this epoch."
         )
+    if position is None and (first := saved_position(state, 0, world_size)):
+        # Only rank 0 has saved. All ranks must still agree on the epoch and its order.
+        position = first.copy()
+        position.pop("random", None)
     if position is None:
         return Position(state=without_positions(state), skip=0)
     old, new = saved["batch size"] or 1, layout["batch size"] or 1

@@ -61,7 +61,9 @@ def finish_the_saved_epoch(upstream: Upstream, self: Any) -> Iterator[Any]:
 
 def _batches(upstream: Upstream, loader: Any) -> Iterator[Any]:
     progress, loaded = progress_of(loader), loader.base_dataloader.next_iter_state
-    if loaded and loaded.get(FINISHED) and loader.iteration == progress.epoch:
+    # Behind a dispatcher, only rank 0's state tells the epoch, and the ranks must not disagree.
+    all_know = progress.epoch_is_from_checkpoint or not is_dispatched(loader)
+    if loaded and loaded.get(FINISHED) and all_know and loader.iteration == progress.epoch:
         loader.iteration += 1  # The caller has gone back to the saved epoch, and nothing is left.
         return
     progress.epoch, progress.has_read = loader.iteration, True

@@ -9,7 +9,7 @@ PATCH = Patch(
     symptom="A state saved in a later epoch is dropped in silence, and the stream starts over.",
     cause="A state counts only in the epoch that it was saved in, which loading does not set.",
     cure="Warns, and says what to call.",
-    window=since_oldest(),
+    window=since_oldest(fault_since="3.4.0"),
     warns_only=True,
     upstream="https://github.com/pytorch/torchtitan/issues/1357",
 )

@@ -10,7 +10,7 @@ PATCH = Patch(
     symptom="Resuming in a later epoch starts over unless set_epoch() is called too.",
     cause="Upstream leaves the epoch to the caller.",
     cure="Takes the epoch from the state, unless the dataset is in a later one already.",
-    window=since_oldest(),
+    window=since_oldest(fault_since="3.4.0"),
     upstream="https://github.com/pytorch/torchtitan/issues/1357",
     opt_in=True,
     group="exact-resume",

@@ -11,7 +11,7 @@ from shimkit._streams.loader_state import (
     saved_position,
 )
 from shimkit._streams.random_state import keeping_torch_generator
-from shimkit.patches.lightning import resume_random
+from shimkit.patches.lightning import resume_order, resume_random
 from shimkit.patches.lightning._positions import (
     FABRIC,
     own_position,
@@ -60,6 +60,7 @@ def save_all_positions(
                 position["epoch"] = max(state[name]._num_iter_calls - 1, 0)
         else:
             continue
+        position = resume_order.with_order(position, loader)
         position = resume_random.with_random_state(position, self)
         state = state | {name: state_for_all_ranks(loader, own, position, self)}
     return upstream(self, path, state, *args, **kwargs)
@@ -77,6 +78,7 @@ def load_own_positions(
             position = own_position(loader, loaded, self)
             loader.next_iter_state = position["state"]
             resume_from(loader, position)
+            resume_order.restore_from(position, loader)
             resume_random.restore_from(position)
             if "epoch" in position and _is_wrapped(state[name]):
                 state[name]._num_iter_calls = position["epoch"] + position["state"][FINISHED]

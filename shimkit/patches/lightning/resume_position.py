@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from shimkit._streams.loader_passes import NO_PEEK, follow_resumed_passes, resume_from
 from shimkit._streams.loader_snapshots import Snapshot, Snapshots
 from shimkit._streams.loader_state import KEY, Position, is_stateful_loader
-from shimkit.patches.lightning import resume_random
+from shimkit.patches.lightning import resume_order, resume_random
 from shimkit.patches.lightning._positions import (
     TRAINER,
     loaders_with_states,
@@ -41,6 +41,7 @@ class _Fetches:
     before: collections.deque[Snapshot | None] = field(
         default_factory=lambda: collections.deque(maxlen=2)
     )
+    at_teardown: Position | None = None
 
 
 _fetches: WeakKeyDictionary[Any, _Fetches] = WeakKeyDictionary()
@@ -61,6 +62,7 @@ def load_own_positions(upstream: Upstream, self: Any) -> Any:
     result = upstream(self)
     for index, position in positions.items():
         resume_from(loaders[index], position, peek=NO_PEEK)
+        resume_order.restore_from(position, loaders[index])
     return result
 
 
@@ -95,13 +97,27 @@ def save_all_positions(upstream: Upstream, self: Any) -> Any:
     for index, loader in loaders_with_states(self, states).items():
         if KEY not in states[index]:  # Otherwise it is a loaded state that is yet to be used.
             position = _before_fetching_ahead(self, loader) or Position(state=states[index], skip=0)
+            position = resume_order.with_order(position, loader)
             position = resume_random.with_random_state(position, trainer)
             states[index] = state_for_all_ranks(loader, states[index], position, trainer)
     return saved
 
 
+@wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.teardown")
+def keep_last_positions(upstream: Upstream, self: Any) -> Any:
+    """Upstream drops the loaders' iterators here, and `save_checkpoint` may be yet to come."""
+    loaders = self._combined_loader.flattened if self._data_fetcher is not None else []
+    for loader in filter(is_stateful_loader, loaders):
+        if (fetches := _fetches.get(loader)) and loader._iterator is not None:
+            now = Snapshots().take(loader._iterator)
+            fetches.at_teardown = _before_fetching_ahead(self, loader) or (now and now.position())
+    return upstream(self)
+
+
 def _before_fetching_ahead(fit_loop: Any, loader: Any) -> Position | None:
     fetcher, fetches = fit_loop._data_fetcher, _fetches.get(loader)
+    if fetches and fetcher is None:
+        return fetches.at_teardown
     if not (fetches and _fetches_ahead(fetcher)):
         return None
     batches = fit_loop.epoch_loop.batch_progress.current

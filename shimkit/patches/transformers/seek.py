@@ -112,7 +112,7 @@ def note_resumed_loader(upstream: Upstream, dataloader: Any, num_batches: int = 
     run = run_of(dataloader)
     if run and run.checkpoint and run.reads_a_stream():
         run.resumed_loader = rest
-        if not hasattr(rest, "base_dataloader"):
+        if not hasattr(dataloader, "base_dataloader"):
             _say_why(num_batches, "accelerate has not prepared the training loader")
     return rest
 
@@ -162,7 +162,7 @@ def _seek(loader: Any, run: Run, reading: _Reading) -> Iterator[Any] | None:
     # The dispatcher pads an epoch's last batch from the first that it sees.
     needs_first = hasattr(loader, "slice_fn") and not loader._drop_last
     needs_first = needs_first and loader.state.num_processes > 1
-    start: Callable[[], Iterator[Any]] = lambda: iter(loader.base_dataloader)  # noqa: E731
+    start: Callable[[], Iterator[Any]] = loader.base_dataloader.__iter__
     first, why = [], reading.obstacle
     if reading.reads_here and not why:
         try:
