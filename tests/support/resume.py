@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import datasets
 import torch
+import torch._dynamo  # Optimizers import it. Once here, and not in each rank.
 import torchdata.stateful_dataloader  # noqa: F401 - once, and not in each rank
 from datasets.distributed import split_dataset_by_node
 
@@ -277,7 +278,7 @@ def resume_changed(train, job, folder, **changes):
     def resume():
         try:
             return bool(train(changed, Launch(folder / "rest", first.path(cut))).batches)
-        except AssertionError:  # torchdata refuses the state of another number of workers.
+        except (AssertionError, RuntimeError):  # torchdata refuses another number of workers.
             return False
 
     went_on, said = on_ranks(changed, resume)

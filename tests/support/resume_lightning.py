@@ -88,10 +88,10 @@ def train(job, launch, **options):
     """The habits say when it saves, whether it sets the epoch and validates, and what ends it."""
     validates = not {"validate", "after-validation"}.isdisjoint(job.habits)
     module = (ValidatingModule if validates else Module)(job, launch)
-    options |= {"max_epochs": 3} if "max-epochs" in job.habits else {"max_steps": job.steps}
+    end = {"max_epochs": 3} if "max-epochs" in job.habits else {"max_steps": job.steps}
     trainer = lightning.Trainer(
         **_placement(job),
-        **{"enable_checkpointing": False} | options,
+        **{"enable_checkpointing": False} | end | options,
         accumulate_grad_batches=job.accumulation,
         val_check_interval=1 if validates else None,
         num_sanity_val_steps=0,
@@ -100,6 +100,8 @@ def train(job, launch, **options):
         enable_model_summary=False,
     )
     trainer.fit(module, _loader(job), ckpt_path=launch.resume)
+    if "after-fit" in job.habits:
+        trainer.save_checkpoint(launch.path(trainer.global_step))
     return Trace(module.batches, weights_of(module))
 
 

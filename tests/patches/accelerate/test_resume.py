@@ -1,11 +1,26 @@
+import itertools
+
 import accelerate
 import pytest
+import torch
 from packaging.version import Version
+from torch.utils.data import DataLoader
 
 import shimkit
 from support.patches import assert_three_ways
-from support.resume import Job, assert_does_no_harm, assert_resumes, assert_survives_kills
+from support.resume import (
+    Job,
+    Launch,
+    assert_does_no_harm,
+    assert_resumes,
+    assert_survives_kills,
+    dataset,
+    on_ranks,
+    resume_changed,
+    start,
+)
 from support.resume_accelerate import train
+from support.resume_samples import assert_samples_resume
 
 
 @pytest.mark.parametrize("name", ["resume-look-ahead", "resume-epoch", "resume-ranks"])
@@ -53,3 +68,110 @@ def test_a_killed_job(tmp_path):
 @pytest.mark.parametrize("job", [Job(), Job("ragged", ranks=2, dispatch=True)], ids=repr)
 def test_no_harm(job, tmp_path):
     assert_does_no_harm(train, job, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "named", "goes_on"),
+    [
+        ({"ranks": 2}, "world size was 1 and is now 2", True),
+        ({"batch_size": 2}, "batch size was 4 and is now 2", True),
+        ({"workers": 1}, "number of workers was 0 and is now 1", False),
+    ],
+)
+def test_a_changed_setting_is_named(tmp_path, change, named, goes_on):
+    went_on, said = resume_changed(train, Job(dispatch=True), tmp_path, **change)
+    assert went_on == goes_on
+    assert said
+    assert all(named in each for each in said)
+
+
+def test_a_shuffle_says_what_it_loses(tmp_path):
+    _, (warning,) = resume_changed(train, Job("shuffle"), tmp_path)
+    assert "up to 6 rows" in warning
+    assert "exact-resume" in warning
+
+
+def prepared():
+    config = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
+    return accelerator, accelerator.prepare(DataLoader(dataset(Job("plain")), batch_size=4))
+
+
+def rows(batches, count=None):
+    return [batch["row"].tolist() for batch in itertools.islice(batches, count)]
+
+
+def test_a_look_at_the_data_after_the_load_loses_nothing():
+    def job():
+        accelerator, loader = prepared()
+        batches = iter(loader)
+        rows(batches, 5)
+        accelerator.save_state("saved")
+        rest = rows(batches)
+        accelerator, loader = prepared()
+        accelerator.load_state("saved")
+        next(iter(loader))
+        assert rows(loader) == rest
+
+    on_ranks(Job(), job)
+
+
+def test_rolling_back_to_an_earlier_epoch():
+    def job():
+        accelerator, loader = prepared()
+        batches = iter(loader)
+        rows(batches, 5)
+        accelerator.save_state("saved")
+        rest = [rows(batches), rows(loader)]
+        accelerator.load_state("saved")
+        assert [rows(loader), rows(loader)] == rest
+
+    on_ranks(Job(), job)
+
+
+def test_epochs_that_are_cut_short_start_at_the_beginning():
+    def job():
+        _, loader = prepared()
+        batches = iter(loader)
+        first, state = rows(batches, 3), loader.state_dict()
+        _, loader = prepared()
+        loader.load_state_dict(state)
+        assert rows(loader, 7) == rows(batches, 7)
+        assert rows(loader, 3) == first
+
+    on_ranks(Job(), job)
+
+
+def test_our_files_are_ignored_once_the_folder_is_saved_over_without_shimkit(tmp_path):
+    job, launch = Job("stateless", ranks=2, dispatch=True), Launch(tmp_path, save_at=(3, 9))
+    start(train, job, launch)
+    for rank in range(2):
+        name = f"shimkit_loader_0_rank_{rank}.bin"
+        (launch.path(3) / name).replace(launch.path(9) / name)
+    path = launch.path(9) / "dl_state_dict.bin"
+    torch.save({k: v for k, v in torch.load(path).items() if k != "shimkit"}, path)
+    (rest, _), _ = start(train, job, Launch(tmp_path / "rest", launch.path(9)))
+    assert rest.batches[0] == (9, [36, 37])
+
+
+def test_a_checkpoint_that_only_the_main_process_saved(tmp_path):
+    job = Job(ranks=2, dispatch=True, habits=("set-epoch",))
+    launch = Launch(tmp_path, save_at=(48,))
+    whole, _ = start(train, job, launch)
+    (launch.path(48) / "shimkit_loader_0_rank_1.bin").unlink()
+    rest, said = start(train, job, Launch(tmp_path / "rest", launch.path(48)))
+    assert [trace.batches for trace in rest] == [trace.since(48) for trace in whole]
+    assert said == []
+
+
+def test_a_damaged_file_is_named(tmp_path):
+    job, launch = Job(ranks=2), Launch(tmp_path, save_at=(3,))
+    start(train, job, launch)
+    for path in launch.path(3).glob("shimkit_*"):
+        path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(RuntimeError, match=r"shimkit_loader_0_rank_1\.bin is damaged"):
+        start(train, job, Launch(tmp_path / "rest", launch.path(3)))
+
+
+def test_stored_checkpoints(tmp_path):
+    assert_samples_resume("accelerate", tmp_path)

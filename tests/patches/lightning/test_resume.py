@@ -1,13 +1,29 @@
+from pathlib import Path
+from unittest import mock
+
 import pytest
+import torch
 
 import shimkit
+from shimkit._rigs.ranks import results_of, run_ranks
+from shimkit._streams.rank_positions import gather_positions
 from support.patches import assert_three_ways
-from support.resume import Job, assert_does_no_harm, assert_resumes, assert_survives_kills
+from support.resume import (
+    Job,
+    Launch,
+    assert_does_no_harm,
+    assert_resumes,
+    assert_survives_kills,
+    on_ranks,
+    resume_changed,
+    start,
+)
 from support.resume_lightning import train, train_with_fabric
+from support.resume_samples import assert_samples_resume
 
 
 @pytest.mark.parametrize(
-    "name", ["resume-position", "resume-epoch", "resume-random", "fabric-resume"]
+    "name", ["resume-position", "resume-epoch", "resume-order", "resume-random", "fabric-resume"]
 )
 def test_three_ways(name):
     assert_three_ways(f"lightning-{name}", affected=True)
@@ -37,7 +53,8 @@ def test_the_right_rows_by_default(job):
         Job("stateful", accumulation=5, habits=("validate",)),
         Job(habits=("after-validation", "max-epochs")),
         Job("table", habits=("after-epoch", "max-epochs")),
-        Job("table", ranks=2, habits=("torch-sampler",)),
+        Job("table", ranks=2),
+        Job("table", ranks=2, habits=("torch-sampler", "after-epoch")),
     ],
     ids=repr,
 )
@@ -51,7 +68,7 @@ def test_the_same_weights_with_exact_resume(job):
     [
         Job(),
         Job(ranks=2, habits=("after-epoch",)),
-        Job("table", ranks=2, accumulation=2, habits=("torch-sampler",)),
+        Job("table", ranks=2, accumulation=2),
     ],
     ids=repr,
 )
@@ -81,3 +98,91 @@ def test_a_killed_job(trainer, tmp_path):
 @pytest.mark.parametrize("trainer", [train, train_with_fabric])
 def test_no_harm(trainer, tmp_path):
     assert_does_no_harm(trainer, Job(ranks=2), tmp_path)
+
+
+@pytest.mark.parametrize("trainer", [train, train_with_fabric])
+@pytest.mark.parametrize(
+    ("change", "named", "goes_on"),
+    [
+        ({"ranks": 2}, "world size was 1 and is now 2", True),
+        ({"batch_size": 2}, "batch size was 4 and is now 2", True),
+        ({"workers": 1}, "number of workers was 0 and is now 1", False),
+    ],
+)
+def test_a_changed_setting_is_named(tmp_path, trainer, change, named, goes_on):
+    went_on, said = resume_changed(trainer, Job("plain"), tmp_path, **change)
+    assert went_on == goes_on
+    assert said
+    assert all(named in each for each in said)
+
+
+@pytest.mark.parametrize("stop", [10, 24, 30])
+def test_extending_a_run_from_its_last_checkpoint(tmp_path, stop):
+    shimkit.enable("exact-resume")
+    job, launch = Job("shuffle", habits=("set-epoch",)), Launch(tmp_path)
+
+    def both():
+        whole = train(job, launch)
+        train(job, launch, max_steps=stop, enable_checkpointing=True)
+        (last,) = Path("checkpoints").iterdir()
+        assert train(job, Launch(tmp_path, last)) == (whole.since(stop), whole.weights)
+
+    assert on_ranks(job, both)[1] == []
+
+
+@pytest.mark.parametrize("stop", [10, 24])
+def test_saving_after_fit_has_returned(tmp_path, stop):
+    job, launch = Job(habits=("set-epoch", "after-fit")), Launch(tmp_path)
+
+    def both():
+        whole = train(job, launch)
+        train(job, launch, max_steps=stop)
+        assert train(job, Launch(tmp_path, launch.path(stop))).batches == whole.since(stop)
+
+    assert on_ranks(job, both)[1] == []
+
+
+@pytest.mark.parametrize("habits", [(), ("after-epoch",), ("after-epoch", "max-epochs")], ids=str)
+def test_epochs_that_limit_train_batches_cuts_short(habits):
+    def limited(job, launch):
+        return train(job.but(batch_size=2), launch, limit_train_batches=24)
+
+    assert_resumes(limited, Job(habits=habits), weights=False)
+
+
+def test_a_rank_that_saves_alone_after_an_exception_still_writes(tmp_path):
+    def job(rank):
+        if rank == 1:
+            return None
+        try:
+            raise KeyboardInterrupt
+        except KeyboardInterrupt:
+            with pytest.warns(shimkit.ShimkitWarning, match=r"Ranks \[1\] did not join"):
+                return gather_positions({"skip": 1}, rank, 2)
+
+    with mock.patch("shimkit._streams.rank_positions._WAIT_SECONDS_AFTER_ERROR", 0):
+        assert results_of(run_ranks(job))[0] == {0: {"skip": 1}}
+
+
+def test_a_large_position_arrives_and_leaves_no_keys():
+    def job(rank):
+        store = torch.distributed.distributed_c10d._get_default_store()
+        positions = gather_positions({"state": bytes(9 << 20) * rank}, rank, 2)
+        return len(positions[1]["state"]), rank or store.check(["shimkit/at/0/1/0"])
+
+    assert results_of(run_ranks(job))[0] == (9 << 20, False)
+
+
+def test_a_later_format_is_refused(tmp_path):
+    launch = Launch(tmp_path, save_at=(3,))
+    start(train, Job(), launch)
+    checkpoint = torch.load(launch.path(3), weights_only=True)
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"][0]["shimkit"]["format"] = 2
+    torch.save(checkpoint, launch.path(3))
+    with pytest.raises(RuntimeError, match="Upgrade shimkit"):
+        start(train, Job(), Launch(tmp_path, launch.path(3)))
+
+
+@pytest.mark.parametrize("name", ["lightning", "fabric"])
+def test_stored_checkpoints(name, tmp_path):
+    assert_samples_resume(name, tmp_path)

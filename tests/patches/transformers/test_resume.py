@@ -3,6 +3,7 @@ import pytest
 import shimkit
 from support.patches import assert_three_ways
 from support.resume import Job, assert_does_no_harm, assert_resumes, assert_survives_kills
+from support.resume_samples import assert_samples_resume
 from support.resume_transformers import train
 
 REPLAY = "Trainer will read and discard"
@@ -51,3 +52,7 @@ def test_a_killed_job(tmp_path):
 def test_no_harm(job, tmp_path):
     without, older = assert_does_no_harm(train, job, tmp_path)
     assert without == older
+
+
+def test_stored_checkpoints(tmp_path):
+    assert_samples_resume("transformers", tmp_path)
