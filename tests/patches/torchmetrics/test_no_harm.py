@@ -10,6 +10,7 @@ from torchmetrics import CatMetric, MeanMetric, Metric
 from shimkit import ShimkitWarning
 from shimkit._rigs.ranks import results_of, run_ranks
 from shimkit.patches.torchmetrics._peers import Peers
+from support.docs import assert_examples_run
 from support.patches import switched
 
 
@@ -125,3 +126,7 @@ def test_full_and_empty_ranks_of_an_unmoved_metric_talk_on_one_device_type(backe
         return Peers(metric, None, dist.new_group(backend=backend)).device.type
 
     assert on_two_ranks(rank) == [wanted] * 2
+
+
+def test_the_example_in_the_manual():
+    assert_examples_run("docs/torchmetrics.md")
