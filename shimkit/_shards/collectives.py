@@ -5,6 +5,7 @@ group counts them, so two ranks' counts show which of their calls belong togethe
 """
 
 import functools
+import math
 import os
 import sys
 import threading
@@ -80,6 +81,15 @@ class Groups:
             for group, name in tuple(world.pg_names.items())
             if group not in ignored_groups and len(world.pg_group_ranks.get(group, ())) > 1
         }
+
+    def timeout(self) -> float:
+        """Return the seconds after which a collective of the default group gives up, if known."""
+        try:
+            world = self._world()
+            backend = world._get_backend(world._device_types[0])  # type: ignore[union-attr]
+            return float(backend.options._timeout.total_seconds())
+        except (RuntimeError, AttributeError, IndexError):
+            return math.inf
 
     def name_of(self, group: Any) -> str:
         return str(self._c10d._world.pg_names.get(group, ""))

@@ -92,12 +92,16 @@ class LoaderWatch:
             yield from batches  # A trainer, or a loader around this one, knows better.
             return
         monitor = loop_monitor(self.reporter)
+        if monitor:
+            monitor.has_heartbeat = True
         _opening.is_open = True
         try:
             batches = iter(batches)
             batch = next(batches, NO_BATCH)
         finally:
             _opening.is_open = False
+            if monitor:
+                monitor.has_heartbeat = _Loops.open_passes > 0
         if batch is NO_BATCH:
             self._end_empty_pass(monitor, epoch, resumed=resumed)
             return
@@ -122,11 +126,13 @@ class LoaderWatch:
         if not monitor:
             return 0
         _Loops.open_passes += 1
+        monitor.has_heartbeat = True
         monitor.update(is_in_pass=True)
         return monitor.progress.step
 
     def _end_pass(self, monitor: Monitor, epoch: int, first_step: int, *, ran_out: bool) -> None:
         _Loops.open_passes -= 1
+        monitor.has_heartbeat = _Loops.open_passes > 0
         if monitor not in loop_monitors or monitor.owner != threading.get_ident() or innermost():
             return  # An abandoned iterator is being collected.
         step = monitor.progress.step

@@ -53,6 +53,16 @@ class Lockstep(Generic[Batch]):
         setattr(self.__wrapped__, name, value)
 
 
+class _StatefulLockstep(Lockstep[Batch]):
+    """From Python 3.12, `isinstance(loader, Stateful)` does not go through `__getattr__`."""
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__.load_state_dict(*args, **kwargs)
+
+
 def lockstep(loader: Iterable[Batch]) -> Lockstep[Batch]:
     """Iterate `loader`, and end each pass on all ranks at the step where the first runs out.
 
@@ -64,7 +74,8 @@ def lockstep(loader: Iterable[Batch]) -> Lockstep[Batch]:
         return loader
     if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
         raise TypeError(f"lockstep() takes a loader or another iterable, not {loader!r}")
-    return Lockstep(loader)
+    is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    return _StatefulLockstep(loader) if is_stateful else Lockstep(loader)
 
 
 def reads_ahead_of_base(loader: Any) -> bool:

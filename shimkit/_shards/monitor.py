@@ -1,8 +1,9 @@
 """One rank's side of a guarded run: it keeps the rank's note, and acts on its peers' notes.
 
-A step only updates memory. The note is posted when a pass ends, and by a background thread when the
-rank stands still, which is what a stranded rank does. A rank whose pass has ended reads its peers'
-notes where it would next wait for them anyway, until they arrive or prove that they never will.
+A step only updates memory. The note is posted when a pass ends, and by a background thread once a
+second and when the rank stands still, as a stranded rank does. A rank whose pass has ended reads
+its peers' notes where it would next wait for them anyway, until they arrive or prove that they
+never will.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 
 from shimkit._core.errors import EmptyShardError, ShimkitWarning
 from shimkit._shards import collectives, message, verdict
+from shimkit._shards.arrivals import LONGEST_WAIT, Arrivals
 from shimkit._shards.collectives import Counts, Groups
 from shimkit._shards.message import Reporter
 from shimkit._shards.notes import NO_RUN, Board, Note, Phase, Progress, Span, Wait
@@ -23,11 +25,11 @@ from shimkit._shards.notes import NO_RUN, Board, Note, Phase, Progress, Span, Wa
 _TICK = 0.1
 _FIRST_POLL, _SLOWEST_POLL = 0.0002, 0.2
 _STILL_TICKS = 20  # A rank that stands still for so many reads its peers' notes, and may warn.
-_IN_COLLECTIVE_FOR = 1.0
+_HEARTBEAT_TICKS = 10
 _LATE_PEER = 10.0  # What an evaluation without a batch gives a peer to begin its own.
 
 _RECENT_SPANS = 8  # Under NCCL, a rank can be a few steps past the collective that it is stuck in.
-_RANKS_LISTED = 32  # In a message. Reading all notes on all ranks would take N² reads.
+_RANKS_LISTED = 16  # In a message. Reading all notes on all ranks would take N² reads.
 _ALL_PHASES = frozenset(Phase)
 
 _open_runs: list["Monitor"] = []  # Innermost last, as with `lr_find` inside a fit.
@@ -59,6 +61,8 @@ class Monitor:
         self.owner = threading.get_ident()
         self.evaluation_epoch = self._evaluations = 0
         self.is_paused = False
+        # A hand-written loop has no end, and outside its passes the store's host may have exited.
+        self.has_heartbeat, self._heartbeat = run > 0, 0
 
     @property
     def progress(self) -> Progress:
@@ -67,6 +71,11 @@ class Monitor:
     @property
     def phase(self) -> Phase:
         return self._state.phase
+
+    @property
+    def has_raised(self) -> bool:
+        """If so, its note has to stay, or the ranks that read it would never hear why."""
+        return bool(self._verdict)
 
     def open(self) -> None:
         if self.groups:
@@ -163,7 +172,7 @@ class Monitor:
                 self._board.post(self._note(self._state, with_wait=True))
 
     def leave(self) -> None:
-        if not self._verdict:  # Or the ranks that follow this one would never hear of it.
+        if not self.has_raised:
             self._run = NO_RUN
             self.post()
 
@@ -196,7 +205,8 @@ class Monitor:
     def _wait_for_peers(self, wait: Wait, phases: frozenset[Phase], patience: float = 0) -> None:
         if not (self.groups and self.groups.are_alive()) or collectives.is_inside_join():
             return
-        members = self.groups.members()[wait.group or self.groups.world]
+        if not (members := self.groups.members().get(wait.group or self.groups.world)):
+            return
         leads = self.groups.rank == members[0]
         self._wait = wait._replace(is_over=False)
         mine = self._note(self._state)
@@ -221,33 +231,19 @@ class Monitor:
         self, mine: Note, awaited: set[int], phases: frozenset[Phase], patience: float
     ) -> list[Note]:
         """Return the notes of the `awaited` ranks as they arrive."""
+        assert self.groups
         assert self._board
         others = self._contacts() - awaited  # They share a group, and so can be stranded.
-        arrived: list[Note] = []
-        first_seen: dict[int, tuple[Note, float]] = {}
+        arrivals = Arrivals(mine, awaited, patience)
         start, pause = time.monotonic(), _FIRST_POLL
         while True:
-            notes, now = self._board.read(sorted(awaited | others)), time.monotonic()
+            notes = self._board.read(sorted(arrivals.awaited | others))
             for peer in notes.values():
                 if peer.run == self._run:
                     self._raise_if_stranded(mine, peer, phases, notes)
-            for rank in list(awaited):
-                if (note := notes.get(rank)) is None or note.run != self._run:
-                    is_late = note is None or note.runs_begun < self._run
-                    if not (is_late and now - start < patience):
-                        awaited.remove(rank)  # It is not in this run, and so has no say.
-                    continue
-                if rank not in first_seen or first_seen[rank][0] != note:
-                    first_seen[rank] = (note, now)
-                # Gloo also counts `send` and `recv`, so the counts alone could hold us for ever.
-                is_in_collective = note.wait.operation and note.wait.is_over
-                if verdict.has_arrived(mine, note, peer_leads=rank < mine.rank) or (
-                    is_in_collective and now - first_seen[rank][1] > _IN_COLLECTIVE_FOR
-                ):
-                    awaited.remove(rank)
-                    arrived.append(note)
-            if not awaited:
-                return arrived
+            arrivals.update(notes, waited := time.monotonic() - start)
+            if not arrivals.awaited or waited > min(LONGEST_WAIT, self.groups.timeout()):
+                return arrivals.arrived
             time.sleep(pause)
             pause = min(1.5 * pause, _SLOWEST_POLL)
 
@@ -255,11 +251,9 @@ class Monitor:
         self, mine: Note, peer: Note, phases: frozenset[Phase], notes: dict[int, Note]
     ) -> None:
         span = verdict.stranded_in(mine, peer, phases)
-        if (
-            span
-            and span.phase is Phase.EVALUATION_STEP
-            and mine.spans[-1].phase is Phase.EVALUATION
-        ):
+        has_more_to_evaluate = peer.progress.evaluated > mine.progress.evaluated
+        is_same_step = peer.progress.batches == mine.progress.batches
+        if span and span.phase is Phase.EVALUATION_STEP and has_more_to_evaluate and is_same_step:
             self._verdict = self.reporter.uneven_evaluation(mine, peer, self.evaluation_epoch)
         elif span or verdict.misses_barrier(mine, peer):
             others = (notes | self._read(self._neighbours())).values()
@@ -319,15 +313,21 @@ class Monitor:
         if with_wait and wait.group in counts:
             counts[wait.group] += 1
         spans = (*state.spans, Span(state.phase, state.start, counts))
-        rank, verdict = self.groups.rank, self._verdict
-        return Note(rank, self._run, _latest_run, progress, spans, wait, self._has_warned, verdict)
+        note = Note(self.groups.rank, self._run, _latest_run, progress, spans, wait)
+        return note._replace(
+            has_warned=self._has_warned, verdict=self._verdict, heartbeat=self._heartbeat
+        )
 
     def _post_when_still(self) -> None:
         assert self.groups
         assert self._board
         previous: object = None
         still_ticks = 0
-        while not self._closed.wait(_TICK) and self.groups.are_alive():
+        for tick in itertools.count(1):
+            if self._closed.wait(_TICK) or not self.groups.are_alive():
+                return
+            beats = tick % _HEARTBEAT_TICKS == 0
+            self._heartbeat += beats
             with self._lock:
                 state = self._state
                 note, operation = self._note(state), collectives.operation_of(self.owner)
@@ -335,9 +335,11 @@ class Monitor:
                 still_ticks, previous = (still_ticks + 1 if seen == previous else 0), seen
                 if self.is_paused or self._wait.group or not self._wait.is_over:
                     still_ticks, previous = 0, None
+                    if beats and not self.is_paused:
+                        self._board.post(self._note(state, with_wait=True))
                 elif self._state is not state:  # The counts may be those of the next phase.
                     previous = None
-                elif still_ticks == 1:
+                elif still_ticks == 1 or (beats and self.has_heartbeat):
                     self._board.post(note._replace(wait=note.wait._replace(operation=operation)))
             # After 2, 4, 8... seconds.
             if still_ticks % _STILL_TICKS == 0 and (still_ticks // _STILL_TICKS).bit_count() == 1:
@@ -382,6 +384,8 @@ def monitored_run(reporter: Reporter) -> Iterator[Monitor]:
         monitor.leave()
         for each in outer:
             each.is_paused = False
+            if not monitor.has_raised:
+                each.post()
 
 
 # The monitor of the hand-written loops, which has no end. At most one.

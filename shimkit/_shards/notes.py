@@ -84,6 +84,7 @@ class Note(NamedTuple):
     wait: Wait = Wait()
     has_warned: bool = False
     verdict: str = ""  # Why it raised.
+    heartbeat: int = 0  # It stops growing when the rank dies.
 
     @property
     def counts(self) -> Counts:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import itertools
+import os
 import pickle
 import random
 import threading
@@ -379,6 +380,18 @@ class LoaderGuardTests:
         (warning,) = observe(job, until_warned=True).warnings
         assert "uneven shard on rank 1 of 2" in warning
         assert "another collective than this barrier" in warning
+
+    def test_a_peer_that_has_died_is_left_to_the_collective(self, make):
+        def job(rank):
+            loop = make()
+            for batch in loop.stream(1):
+                loop.step(batch)
+                if rank:
+                    os._exit(1)
+            dist.barrier()
+
+        with shards.fast_clock(10):
+            assert "gloo" in observe(job).outcomes[0].value.lower()
 
     def test_ranks_in_separate_groups_need_not_be_even(self, make):
         def job(rank):

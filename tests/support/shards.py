@@ -79,6 +79,17 @@ def deals():
     }
 
 
+def uneven_stream(rows):
+    """Return a `dataset` function for the resume oracle, in which rank 0 has a longer shard."""
+
+    def dataset(job, *place):
+        table = datasets.Dataset.from_dict({"row": range(rows + 16 * (dist.get_rank() == 0))})
+        stream = table.to_iterable_dataset(4)
+        return stream.shuffle(seed=1, buffer_size=6) if job.data == "shuffle" else stream
+
+    return dataset
+
+
 class Net(torch.nn.Module):
     """Its dropout makes the weights depend on the random state."""
 
@@ -225,16 +236,16 @@ def fast_clock(factor=200):
         yield
 
 
-def assert_torchrun_fails(test_file, function, message):
-    """Run `function(rank)` of a test file under the real launcher."""
+def torchrun(test_file, function, *options):
+    """Run `function(rank)` of a test file under the real launcher. Return its status and output."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     with subprocess.Popen(
-        [*launcher, "-m", __name__, test_file, function],
-        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])},
+        [*launcher, *options, "-m", __name__, test_file, function],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[1:3]))},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -244,7 +255,12 @@ def assert_torchrun_fails(test_file, function, message):
         finally:
             with contextlib.suppress(OSError):
                 job.terminate()  # torchrun passes this on to its ranks.
-    assert job.returncode != 0
+    return job.returncode, output
+
+
+def assert_torchrun_fails(test_file, function, message):
+    status, output = torchrun(test_file, function)
+    assert status != 0
     assert f"EmptyShardError: {message}" in output, output
     return output
 

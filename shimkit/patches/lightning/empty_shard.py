@@ -229,6 +229,8 @@ def _run_evaluation(upstream: Upstream, self: Any) -> Any:
     if run.is_fitting:  # A rank that has run out validates by itself.
         monitor.check_next_collective()
     result = upstream(self)
+    if self.skip:  # Its loaders have a length of 0, so `on_run_end` was not called.
+        monitor.end_evaluation(communicated=False)
     monitor.enter(phase)
     return result
 

@@ -1,3 +1,6 @@
+import os
+from unittest import mock
+
 import accelerate
 import pytest
 import torch
@@ -7,8 +10,9 @@ from torch.utils.data import DataLoader
 
 import shimkit
 from shimkit._rigs.ranks import run_ranks
-from support import shard_loops, shards
-from support.patches import assert_three_ways
+from support import resume as oracle
+from support import resume_accelerate, shard_loops, shards
+from support.patches import assert_three_ways, switched
 from support.shards import assert_reported, completed, observe, row, unguarded
 
 YIELDS_NONE = Version(accelerate.__version__) < Version("1.9")
@@ -150,11 +154,31 @@ def test_lockstep_makes_all_ranks_sync_their_last_accumulated_batch():
     assert observe(job).results == [([False, True, True] * 2, 2, False)] * 2
 
 
-emptied_later = shard_loops.training(Loop, [(2,), (2, 0)])
+@pytest.mark.parametrize("habits", [("set-epoch",), ("after-epoch",)], ids=str)
+def test_lockstep_keeps_a_resume_exact(habits, monkeypatch):
+    def prepare_in_lockstep(self, model, optimizer, loader, prepare=Accelerator.prepare):
+        *others, loader = prepare(self, model, optimizer, loader)
+        return *others, shimkit.lockstep(loader)
+
+    monkeypatch.setattr(Accelerator, "prepare", prepare_in_lockstep)
+    monkeypatch.setattr(resume_accelerate, "dataset", shards.uneven_stream(oracle.ROWS))
+    job = oracle.Job("shuffle", ranks=2, habits=habits)
+    with switched(on=["exact-resume"]):
+        oracle.assert_resumes(resume_accelerate.train, job, weights=True, says=["Uneven shards"])
 
 
-def test_torchrun_ends_the_job():
-    message = "accelerate: empty shard on rank 1 of 2 in epoch 1"
-    assert "Rank 0 still has data" in shards.assert_torchrun_fails(
-        __file__, "emptied_later", message
-    )
+def emptied_until_a_restart(rank):
+    # Under torchrun's lasting store, Gloo needs keys of its own for each attempt.
+    attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+    store = torch.distributed.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+    with mock.patch("shimkit._shards.collectives.Groups.store", return_value=store):
+        own_keys = torch.distributed.PrefixStore(attempt, store)
+        torch.distributed.init_process_group("gloo", store=own_keys, rank=rank, world_size=2)
+        sizes = [(2,), (2, 0) if attempt == "0" else (2,)]
+        print(f"attempt {attempt} took {shard_loops.training(Loop, sizes)(rank)} steps")
+
+
+def test_torchrun_ends_the_job_and_its_restart_hears_nothing_of_that():
+    status, output = shards.torchrun(__file__, "emptied_until_a_restart", "--max-restarts=1")
+    assert "EmptyShardError: accelerate: empty shard on rank 1 of 2 in epoch 1" in output, output
+    assert (status, output.count("attempt 1 took 6 steps")) == (0, 2), output

@@ -2,6 +2,7 @@ import copy
 import functools
 import pickle
 import random
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -16,7 +17,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from shimkit._rigs.ranks import results_of, run_ranks
 from shimkit._shards.verdict import SPIN_PASSES
-from support import shards
+from support import resume as oracle
+from support import resume_lightning, shards
 from support.patches import assert_three_ways, switched
 from support.shards import Passes, assert_reported, completed, observe, row, unguarded
 
@@ -340,6 +342,16 @@ def test_even_epochs_finishes_the_job(case):
     assert "rank 2 ran out after 6 batches" in warning
 
 
+def test_a_peer_that_is_slow_to_go_on_is_still_named():
+    class Slow(Model):
+        def on_train_batch_end(self, *args):
+            time.sleep(3 if (self.global_rank, self.global_step) == (0, 1) else 0)
+
+    with mock.patch("shimkit._shards.arrivals._SILENT_FOR", 2.5):
+        seen = observe(lambda rank: fit(stream(1 if rank else 2), model=Slow(), **saving()))
+    assert_reported(seen.outcomes[1], NAME, 1, 0, "uneven")
+
+
 def test_the_uneven_job_hangs_without_the_guard():
     shards.assert_stuck(unguarded(uneven("checkpoints"), ranks=3))
 
@@ -441,6 +453,20 @@ def test_a_healthy_run_is_bit_identical():
     shards.assert_same_when_unguarded(job)
     with switched(on=[EVEN]):
         shards.assert_same_when_unguarded(job)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        oracle.Job("shuffle", ranks=2, habits=("set-epoch",)),
+        oracle.Job(ranks=2, habits=("after-epoch", "max-epochs")),
+    ],
+    ids=repr,
+)
+def test_even_epochs_keeps_a_resume_exact(job, monkeypatch):
+    monkeypatch.setattr(resume_lightning, "dataset", shards.uneven_stream(oracle.ROWS // 2))
+    with switched(on=[EVEN, "exact-resume"]):
+        oracle.assert_resumes(resume_lightning.train, job, weights=True, says=["Uneven shards"])
 
 
 def emptied_later(rank):

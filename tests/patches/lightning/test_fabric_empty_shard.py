@@ -8,8 +8,10 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from support import shard_loops, shards
-from support.patches import assert_three_ways
+import shimkit
+from support import resume as oracle
+from support import resume_lightning, shard_loops, shards
+from support.patches import assert_three_ways, switched
 
 NAME = "Lightning Fabric"
 
@@ -65,3 +67,22 @@ def test_a_loader_from_accelerate_inside_gives_one_report():
 
     for _, (warning,) in shards.completed(shards.with_warnings(job)):
         assert warning.startswith(NAME)
+
+
+@pytest.mark.parametrize("habits", [("set-epoch",), ("after-epoch",)], ids=str)
+def test_lockstep_keeps_a_resume_exact(habits, monkeypatch):
+    class Pass:
+        def __init__(self, loader):
+            self._dataloader, self.start = loader._dataloader, lambda: iterate(loader)
+
+        def __iter__(self):
+            return self.start()
+
+    # Stands for `for batch in shimkit.lockstep(loader)` in the oracle's loop.
+    wrapper = lightning.fabric.wrappers._FabricDataLoader
+    iterate = wrapper.__iter__
+    monkeypatch.setattr(wrapper, "__iter__", lambda self: iter(shimkit.lockstep(Pass(self))))
+    monkeypatch.setattr(resume_lightning, "dataset", shards.uneven_stream(oracle.ROWS // 2))
+    job, train = oracle.Job("shuffle", ranks=2, habits=habits), resume_lightning.train_with_fabric
+    with switched(on=["exact-resume"]):
+        oracle.assert_resumes(train, job, weights=True, says=["Uneven shards"])

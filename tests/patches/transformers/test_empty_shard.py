@@ -12,7 +12,8 @@ from packaging.version import Version
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainerCallback
 
 from shimkit._rigs.ranks import results_of, run_ranks
-from support import shards
+from support import resume as oracle
+from support import resume_transformers, shards
 from support.patches import assert_three_ways, switched
 from support.shards import Net, Passes, assert_reported, completed, observe, row, unguarded
 
@@ -439,3 +440,12 @@ def test_even_epochs_leaves_even_shards_and_a_peeking_callback_alone(kind):
     with switched(on=[EVEN]):
         even = completed(job)
     assert even == completed(job)
+
+
+@pytest.mark.parametrize("seeks", [False, True])
+def test_even_epochs_keeps_a_resume_exact(seeks, monkeypatch):
+    monkeypatch.setattr(resume_transformers, "dataset", shards.uneven_stream(oracle.ROWS))
+    job = oracle.Job("shuffle", ranks=2, accumulation=1 if seeks else 2)
+    says = ["Uneven shards"] if seeks else ["Uneven shards", "read and discard"]
+    with switched(on=[EVEN, "exact-resume"] if seeks else [EVEN]):
+        oracle.assert_resumes(resume_transformers.train, job, weights=seeks, says=says)
