@@ -276,7 +276,7 @@ class Monitor:
                 self._warn(peer, outcome)
 
     def _warn(self, peer: Note, outcome: str) -> None:
-        if not (self._has_warned or peer.has_warned):
+        if not (self._has_warned or peer.has_warned or peer.verdict):
             others = self._read(self._neighbours()).values()
             text = self.reporter.uneven(self._note(self._state), peer, others, outcome)
             message.warn(text, key="uneven shards")

@@ -48,6 +48,8 @@ class Dealt(torch.utils.data.IterableDataset):
     """A `datasets` stream of 4 shards over 2 ranks, with a filter that keeps two of the shards."""
 
     def __init__(self, rank, kept):
+        warnings.filterwarnings("ignore", "This stream is already split")  # Under accelerate.
+
         def rows(shards):
             yield from ({"shard": shard} for shard in shards for _ in range(2))
 

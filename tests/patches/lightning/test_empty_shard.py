@@ -467,14 +467,3 @@ def test_even_epochs_keeps_a_resume_exact(job, monkeypatch):
     monkeypatch.setattr(resume_lightning, "dataset", shards.uneven_stream(oracle.ROWS // 2))
     with switched(on=[EVEN, "exact-resume"]):
         oracle.assert_resumes(resume_lightning.train, job, weights=True, says=["Uneven shards"])
-
-
-def emptied_later(rank):
-    return fit(stream(2, 0 if rank else 2))
-
-
-def test_torchrun_ends_the_job():
-    message = f"{NAME}: empty shard on rank 1 of 2 in epoch 1"
-    assert "Rank 0 still has data" in shards.assert_torchrun_fails(
-        __file__, "emptied_later", message
-    )

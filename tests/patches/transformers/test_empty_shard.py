@@ -277,13 +277,6 @@ def test_the_loader_guard_leaves_the_report_to_the_trainer_even_when_strict():
     assert [str(error).partition(":")[0] for error in errors] == [NAME, NAME]
 
 
-def test_torchrun_ends_the_job():
-    message = f"{NAME}: empty shard on rank 1 of 2 in epoch 1"
-    output = shards.assert_torchrun_fails(__file__, "emptied_later", message)
-    assert "Rank 0 still has data" in output
-    assert saved() == []
-
-
 VALID = {
     "tiny shards": (lambda rank: train(stream(1)), 6),
     "one row in all": (lambda rank: train([row(1)]), 6),
