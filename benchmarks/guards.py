@@ -10,6 +10,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -84,7 +85,7 @@ def wall_time(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def overheads(prepare: Prepare, library: str) -> list[float]:
+def overheads(prepare: Prepare, library: str, rank: int) -> list[float]:
     """Return the ratios of CPU time and of wall time, with the guard on and off."""
 
     def cost(switch: Callable[[str], None], clock: Callable[[Any], float]) -> float:
@@ -92,7 +93,7 @@ def overheads(prepare: Prepare, library: str) -> list[float]:
         return clock(prepare())
 
     return [
-        ratio(lambda c=clock: cost(shimkit.enable, c), lambda c=clock: cost(shimkit.disable, c), ROUNDS)  # type: ignore[misc]
+        ratio(partial(cost, shimkit.enable, clock), partial(cost, shimkit.disable, clock), ROUNDS)
         for clock in (cpu_time, wall_time)
     ]
 
@@ -107,8 +108,7 @@ def main() -> None:
     shimkit.disable("all")
     for library, job in [("transformers", transformers_job), ("lightning", lightning_job)]:
         if importlib.util.find_spec(library):
-            prepare = job()
-            outcomes = run_ranks(lambda rank: overheads(prepare, library), deadline=900)  # noqa: B023
+            outcomes = run_ranks(partial(overheads, job(), library), deadline=900)
             cpu, wall = results_of(outcomes)[0]
             report(f"{library} step on two ranks, CPU time", cpu, "<= 1.02")
             report(f"{library} step on two ranks, wall time", wall, "<= 1.02")

@@ -4,7 +4,7 @@ import atexit
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from shimkit._core.errors import ShimkitWarning
@@ -20,7 +20,13 @@ NO_BATCH: Any = object()
 _EXIT_PATIENCE = 0.5  # Seconds that an exiting rank gives a peer that is still in its pass.
 _LOOK_EVERY = 0.1  # Seconds between two looks at the peers, in a run of empty passes.
 
-_opening = threading.local()  # Whether this thread is fetching a guarded loader's first batch.
+
+class _ThisThread(threading.local):
+    is_opening = False  # It is fetching a guarded loader's first batch.
+    is_cutting = False  # It is closing a pass because a peer has run out.
+
+
+_this_thread = _ThisThread()
 
 
 class _Loops:
@@ -67,6 +73,15 @@ def run_backward(backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         enter_phase(Phase.BETWEEN_EPOCHS)
 
 
+def cut_short(batches: Generator[Any, Any, Any]) -> None:
+    """Close a pass, and have its guard count it as the rank that ran out does."""
+    _this_thread.is_cutting = True
+    try:
+        batches.close()
+    finally:
+        _this_thread.is_cutting = False
+
+
 def reporter_for(trainer: str, *more_remedies: str) -> Reporter:
     remedies = (
         "iterate shimkit.lockstep(loader), which ends each pass where the first rank runs out",
@@ -88,18 +103,18 @@ class LoaderWatch:
 
     def over(self, batches: Iterable[Any], epoch: int, *, resumed: bool) -> Iterator[Any]:
         """Yield one pass unchanged. A `resumed` pass may well have nothing left."""
-        if innermost() or getattr(_opening, "is_open", False):
+        if innermost() or _this_thread.is_opening:
             yield from batches  # A trainer, or a loader around this one, knows better.
             return
         monitor = loop_monitor(self.reporter)
         if monitor:
             monitor.has_heartbeat = True
-        _opening.is_open = True
+        _this_thread.is_opening = True
         try:
             batches = iter(batches)
             batch = next(batches, NO_BATCH)
         finally:
-            _opening.is_open = False
+            _this_thread.is_opening = False
             if monitor:
                 monitor.has_heartbeat = _Loops.open_passes > 0
         if batch is NO_BATCH:
@@ -138,12 +153,14 @@ class LoaderWatch:
         step = monitor.progress.step
         monitor.update(is_in_pass=_Loops.open_passes > 0, has_new_batch=False)
         self._has_stepped |= step > first_step
+        ran_out |= _this_thread.is_cutting
         if not ran_out and step == first_step:
             return  # A look at the first batch.
-        monitor.update(loader_passes=monitor.progress.loader_passes + 1)
-        monitor.end_pass(
-            epoch, step if step > first_step else None, ran_out=ran_out, was_empty=False
+        is_epoch = step > first_step or (
+            _this_thread.is_cutting and self._has_stepped and not _has_had_empty_pass(monitor)
         )
+        monitor.update(loader_passes=monitor.progress.loader_passes + 1)
+        monitor.end_pass(epoch, step if is_epoch else None, ran_out=ran_out, was_empty=False)
         if ran_out:
             monitor.check_next_collective()
             _look_at_peers(monitor)
@@ -163,7 +180,7 @@ class LoaderWatch:
             self._empty_passes <= 1 or time.monotonic() > self._last_look + _LOOK_EVERY
         ):
             self._last_look = time.monotonic()
-            is_epoch = self._has_stepped and not resumed and self._empty_passes == 1
+            is_epoch = self._has_stepped and not (resumed or _has_had_empty_pass(monitor))
             monitor.update(loader_passes=monitor.progress.loader_passes + 1)
             step = monitor.progress.step if is_epoch else None
             monitor.end_pass(epoch, step, ran_out=True, was_empty=True)
@@ -174,6 +191,12 @@ class LoaderWatch:
             self.reporter.warn(epoch, "That is harmless if this loader is not for training.")
         elif self._empty_passes == SPIN_PASSES:
             self.reporter.warn(epoch, f"It has had no batch for {SPIN_PASSES} epochs.")
+
+
+def _has_had_empty_pass(monitor: Monitor) -> bool:
+    """Empty passes in a row count as one epoch, as ranks that poll a buffer differ in those."""
+    steps = [end.step for end in monitor.progress.ends[-2:]]
+    return steps == [monitor.progress.step] * 2
 
 
 def _look_at_peers(monitor: Monitor) -> None:

@@ -5,13 +5,14 @@ vote never waits for a GPU and never pairs with one of the job's collectives.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Generator, Iterable, Iterator, Sized
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 from shimkit._core.settings import is_strict, warn_once
 from shimkit._shards import collectives
+from shimkit._shards.loader_watch import cut_short
 from shimkit._shards.message import name_ranks
 
 Batch = TypeVar("Batch")
@@ -122,6 +123,8 @@ def _vote_on_each(batches: Iterator[Batch], loader: Any) -> Iterator[Batch]:
         batch = next(batches, _NO_BATCH)
         if not all_have_a_batch(batch is not _NO_BATCH, count, loader):
             mark_finished(loader)
+            if isinstance(batches, Generator) and batches is not loader:
+                cut_short(batches)
             return
         count += 1
         yield batch

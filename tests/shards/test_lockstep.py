@@ -1,4 +1,4 @@
-"""`shimkit.lockstep` in plain DDP. accelerate's and Fabric's loaders are tested with their guards."""
+"""`shimkit.lockstep` in plain DDP. The libraries' loaders are tested with their guards."""
 
 import copy
 import pickle
