@@ -2,8 +2,10 @@
 
 import importlib.metadata
 import itertools
+from pathlib import Path
 
 import pytest
+import torch
 from packaging.version import Version
 
 from shimkit._rigs.torchtitan_loader import build_loader, import_loader, write_files
@@ -65,3 +67,17 @@ if USES_TORCHDATA:
 
         on, off = {"on": ["exact-resume"]}, {"off": ["all"]}
         assert resume(on, off) == resume(off, on) == resume(off, off)
+
+
+if Version("0.3") > RELEASE:  # Later releases save other buffers.
+
+    def test_the_stored_checkpoint():
+        def build():
+            return build_loader(write_files(FILES), 0, streaming=False)
+
+        sample = Path(__file__).parent / "checkpoints/format-1/loader-after-3-batches.pt"
+        with switched(on=["exact-resume"]):
+            resumed = build()
+            resumed.load_state_dict(torch.load(sample, weights_only=True))
+            assert torch.initial_seed() == 12
+            assert take(resumed, 5) == take(build(), 8)[3:]
