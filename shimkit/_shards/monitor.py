@@ -156,13 +156,13 @@ class Monitor:
         """
         self._wait_for_peers(Wait(place=place), frozenset(stranded_in), patience)
 
-    def end_evaluation(self, *, communicated: bool) -> None:
+    def end_evaluation(self, *, communicated: bool, can_tell: bool = True) -> None:
         """Raise if a peer has more batches to evaluate, and needs this rank for them."""
         self._evaluations += 1
         place = f"end of evaluation {self._evaluations}"
-        if communicated or not self.progress.evaluated:
+        if can_tell and (communicated or not self.progress.evaluated):
             self.meet(place, [Phase.EVALUATION_STEP], patience=0 if communicated else _LATE_PEER)
-        else:  # Its batches need no peer, so it would not have waited for one.
+        else:  # It would not have waited for a peer.
             self._wait = Wait(place=place)
             self.post()
 

@@ -230,7 +230,7 @@ def _run_evaluation(upstream: Upstream, self: Any) -> Any:
         monitor.check_next_collective()
     result = upstream(self)
     if self.skip:  # Its loaders have a length of 0, so `on_run_end` was not called.
-        monitor.end_evaluation(communicated=False)
+        _end_evaluation(run, self.trainer)
     monitor.enter(phase)
     return result
 
@@ -250,8 +250,23 @@ def _evaluation_step(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -
 @_wraps("loops.evaluation_loop", "_EvaluationLoop.on_run_end")
 def _on_evaluation_end(upstream: Upstream, self: Any) -> Any:
     if run := _runs.get(id(self.trainer)):
-        run.monitor.end_evaluation(communicated=run.evaluation_communicated)
+        _end_evaluation(run, self.trainer)
     return upstream(self)
+
+
+def _end_evaluation(run: _Run, trainer: Any) -> None:
+    # The peers' first batch broadcast DDP's buffers. This rank's next step will pair with that,
+    # unless the release broadcasts its stop signal first.
+    signals = hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
+    will_sync = getattr(trainer.strategy.model, "will_sync_module_buffers", bool)
+    owes_broadcast = (
+        run.is_fitting and not (signals or run.monitor.progress.evaluated) and will_sync()
+    )
+    if owes_broadcast:
+        run.monitor.stop_checking()
+    run.monitor.end_evaluation(
+        communicated=run.evaluation_communicated, can_tell=not owes_broadcast
+    )
 
 
 @PATCH.reproducer

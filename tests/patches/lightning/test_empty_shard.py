@@ -411,6 +411,19 @@ def test_a_validation_shard_that_strands_its_peer(batches, fault):
     assert "Its evaluation" in outcome.value
 
 
+def test_a_buffer_broadcast_may_pair_with_the_next_step():
+    def job(rank):
+        options = {"val_check_interval": 2, "num_sanity_val_steps": 0, "max_epochs": 1}
+        return fit(stream(3), model=Buffered(), validation=stream(0 if rank else 1), **options)
+
+    with switched(off=["lightning-uneven-keys"]):
+        off = unguarded(job)
+        if all(outcome.kind == "returned" for outcome in off):
+            assert observe(job).results == [3, 3]
+        else:  # Newer releases broadcast something else first.
+            assert observe(job, until_warned=True).is_named
+
+
 def test_the_guard_outlasts_lr_find_inside_the_fit():
     class Finder(lightning.pytorch.callbacks.LearningRateFinder):
         def on_fit_start(self, trainer, module):
