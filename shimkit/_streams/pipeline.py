@@ -127,6 +127,9 @@ def view_nodes(node: Any) -> Any:
     view: Any = object.__new__(_view_class(node.__class__))
     # Slots go before the instance dict, so sharing that dict costs no call on a read.
     view.__dict__ = attributes = node.__dict__
+    if "kwargs" in attributes and type(node).__module__ == MODULE:
+        view._state_dict = node._state_dict  # A source. There may be 10,000, and this is quicker.
+        return view
     if isinstance(node, _PassView):
         attributes = {name: getattr(node, name) for name in _PER_PASS if hasattr(node, name)}
     for name in _PER_PASS:

@@ -25,6 +25,7 @@ from shimkit._streams.pipeline import (
 
 # Small tables share a snapshot of the input, which costs as much as many rows do.
 _ROWS_PER_SNAPSHOT = 256
+_MOST_ROWS_PER_SNAPSHOT = 4096  # A resume reads up to so many again.
 _COUNTED = "already counted"
 
 _NodeTest = Callable[[Any], bool]
@@ -135,7 +136,8 @@ class _TableCursor(Cursor[TableMark]):
     def _tables(self) -> Iterator[Any]:
         self._snapshot = _Snapshot(0, self.input_state())
         # A snapshot also copies a list of the inputs, so with many, it is taken less often.
-        interval = max(_ROWS_PER_SNAPSHOT, _most_inputs(self._snapshot.input) // 4)
+        inputs = _most_inputs(self._snapshot.input)
+        interval = max(_ROWS_PER_SNAPSHOT, min(4 * inputs, _MOST_ROWS_PER_SNAPSHOT))
         self._is_reading = True
         for key, table in self.node._iter_arrow():
             self._rows_in += len(table)
