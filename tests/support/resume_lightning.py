@@ -6,6 +6,7 @@ import lightning
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+import shimkit
 from support.resume import Net, Trace, dataset, weights_of
 
 for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
@@ -112,6 +113,8 @@ def train_with_fabric(job, launch):
     model, batches, raw_loader = Net(), [], _loader(job)
     model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters(), lr=0.01))
     loader = fabric.setup_dataloaders(raw_loader)
+    if "lockstep" in job.habits:
+        loader = shimkit.lockstep(loader)
     state = {"model": model, "optimizer": optimizer, "loader": loader, "step": 0, "epoch": 0}
     if launch.resume:
         assert fabric.load(launch.resume, state) == {}

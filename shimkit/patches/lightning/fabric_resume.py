@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from shimkit._shards.lockstep import Lockstep
 from shimkit._streams.loader_passes import follow_resumed_passes, pending_position, resume_from
 from shimkit._streams.loader_state import (
     FINISHED,
@@ -38,12 +39,16 @@ follow_resumed_passes(PATCH)
 def _loaders_in(state: Any) -> dict[str, Any]:
     """Return the torchdata loaders among the values, from inside Fabric's own wrapper."""
     items = state.items() if isinstance(state, dict) else ()
-    inner = {name: x._dataloader if _is_wrapped(x) else x for name, x in items}
+    inner = {name: x._dataloader if _is_wrapped(x) else _without_lockstep(x) for name, x in items}
     return {name: loader for name, loader in inner.items() if is_stateful_loader(loader)}
 
 
 def _is_wrapped(value: Any) -> bool:
-    return type(value).__name__ == "_FabricDataLoader"
+    return type(_without_lockstep(value)).__name__ == "_FabricDataLoader"
+
+
+def _without_lockstep(value: Any) -> Any:
+    return value.__wrapped__ if isinstance(value, Lockstep) else value
 
 
 @wraps_in(FABRIC, PATCH, "fabric", "Fabric.save")
@@ -72,7 +77,15 @@ def load_own_positions(
 ) -> Any:
     loaders = _loaders_in(state)
     before = {name: loader.next_iter_state for name, loader in loaders.items()}
-    rest = upstream(self, path, state, *args, **kwargs)
+    # Upstream unwraps only its own wrapper, and would replace ours with the saved dict.
+    in_lockstep = {name: state[name] for name in loaders if isinstance(state[name], Lockstep)}
+    for name in in_lockstep:
+        state[name] = in_lockstep[name].__wrapped__
+    try:
+        rest = upstream(self, path, state, *args, **kwargs)
+    finally:
+        for name, lockstep in in_lockstep.items():
+            state[name] = lockstep
     for name, loader in loaders.items():
         if is_loader_state(loaded := loader.next_iter_state) and loaded is not before[name]:
             position = own_position(loader, loaded, self)

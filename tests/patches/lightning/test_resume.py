@@ -67,7 +67,7 @@ def test_the_same_weights_with_exact_resume(job):
     "job",
     [
         Job(),
-        Job(ranks=2, habits=("after-epoch",)),
+        Job(ranks=2, habits=("after-epoch", "lockstep")),
         Job("table", ranks=2, accumulation=2),
     ],
     ids=repr,
