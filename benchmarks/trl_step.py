@@ -12,7 +12,7 @@ import trl
 from measure import cpu_time, defaults, ratio, report, switching
 from shimkit._rigs import tiny_llama, trl_trainers
 
-STEPS, BATCH, ROUNDS = 10, 4, 21
+STEPS, BATCH, ROUNDS = 20, 4, 21
 METRIC_PATCHES = "trl-masked-metrics,transformers-unlabelled-*"
 
 

@@ -43,16 +43,17 @@ class BatchLoss:
     """Made before the step on one batch, which may take the labels out of `inputs`."""
 
     def __init__(self, inputs: Any) -> None:
-        self._labels = labels_of(inputs)
+        names = ("labels", "shift_labels") if isinstance(inputs, Mapping) else ()
+        self._inputs = {name: inputs.get(name) for name in names}
         _report.set(None)
 
     def is_absent(self, loss: Any) -> Any:
-        """Return a flag shaped like `loss`, or None if there is no telling."""
+        """Return a flag on the device, or None if there is no telling."""
         if (report := _report.get()) is not None:
             flag = report.has_no_tokens.to(loss.device, non_blocking=loss.device.type != "cpu")
             if report.is_whole_loss:
-                return flag.expand_as(loss)
+                return flag
             return flag & (loss.isnan() | (loss == 0))
-        if self._labels is None:
+        if (labels := labels_of(self._inputs)) is None:
             return None
-        return loss.isnan() & (self._labels == _IGNORED).all()
+        return loss.isnan() & (labels == _IGNORED).all()

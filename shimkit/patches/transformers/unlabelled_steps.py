@@ -75,7 +75,8 @@ def _count_absent_loss(
     run.micro_batches += 1
     if loss.dim() or (is_absent := batch.is_absent(loss)) is None:
         return loss
-    run.in_step = run.in_step + is_absent
+    # Here and below, a step of one micro-batch is spared an operation.
+    run.in_step = is_absent if isinstance(run.in_step, int) else run.in_step.long() + is_absent
     return loss.masked_fill(is_absent, 0)
 
 
@@ -84,7 +85,8 @@ def _close_step(upstream: Upstream, self: Any, tr_loss: Any, *args: Any, **kwarg
     if not (run := _run_of(self)):
         return upstream(self, tr_loss, *args, **kwargs)
     if run.micro_batches:
-        run.since_log = run.since_log + run.in_step / run.micro_batches
+        share = run.in_step / run.micro_batches if run.micro_batches > 1 else run.in_step
+        run.since_log = run.since_log + share
     run.is_counting, run.micro_batches, run.in_step, run.summed_loss = True, 0, 0, tr_loss
     total_before = self._total_loss_scalar
     try:

@@ -30,9 +30,9 @@ class RealRows:
 
     def __init__(self, trainer: Any, own: Any, has_no_loss: Any) -> None:
         accelerator = trainer.accelerator
-        own = own.int()[None]
         self.has_no_loss = has_no_loss
-        self.on_device = accelerator.gather(own) if accelerator.num_processes > 1 else own
+        self._ranks = accelerator.num_processes
+        self.on_device = accelerator.gather(own.int().view(-1)) if self._ranks > 1 else own
         self._read = start_host_copy(self.on_device)
         # At the end of a loader, gather_for_metrics keeps only this many entries.
         state = accelerator.gradient_state
@@ -41,7 +41,7 @@ class RealRows:
     @property
     def table(self) -> Any:
         """A NumPy array with a line for each rank."""
-        return self._read()
+        return self._read().reshape(self._ranks, -1)
 
     def is_complete(self) -> bool:
         return bool(self.table.all())
@@ -104,7 +104,7 @@ class Completions(RealRows):
 
     @property
     def table(self) -> Any:
-        return self._read() > 0
+        return super().table > 0
 
     def share(self, name: str, value: float) -> float:
         if name in _CLIP_MEANS and self._clips_rows:
@@ -125,7 +125,7 @@ def of_sft(trainer: Any, inputs: Any, num_items_in_batch: Any) -> RealRows | Non
     has_no_loss = (
         None if trainer.compute_loss_func else _has_no_loss(has_tokens, num_items_in_batch)
     )
-    return RealRows(trainer, has_tokens[None], has_no_loss)
+    return RealRows(trainer, has_tokens, has_no_loss)
 
 
 def of_dpo(trainer: Any, inputs: Any, num_items_in_batch: Any) -> RealRows | None:
@@ -177,4 +177,6 @@ def _has_no_loss(has_tokens: Any, shared_count: Any) -> Any:
     if shared_count is None:
         return ~has_tokens
     is_zero = shared_count == 0
-    return has_tokens.new_full((), is_zero) if isinstance(is_zero, bool) else is_zero.all()
+    if isinstance(is_zero, bool):
+        return has_tokens.new_full((), is_zero)
+    return is_zero.all() if is_zero.dim() else is_zero
