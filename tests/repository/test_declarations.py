@@ -1,5 +1,6 @@
 """The tox matrix, the README and the layout agree with what the patches declare."""
 
+import ast
 import configparser
 import json
 import re
@@ -14,7 +15,7 @@ from support.docs import assert_examples_run, examples_in
 from support.patches import PATCHES
 
 ROOT = Path(__file__).parents[2]
-PACKAGE = Path(shimkit.__file__).parent
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
 def matrix():
@@ -52,22 +53,41 @@ def test_the_docs_show_the_start_up_line_as_it_is():
     assert (ROOT / "shimkit.pth").read_text() in (ROOT / "docs/how-it-works.md").read_text()
 
 
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links_between_pages_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists(), f"{page.name}: {target}"
+            assert not anchor or anchor in anchors_in(linked), f"{page.name}: {target}#{anchor}"
+
+
+def test_the_messages_that_the_manual_quotes_are_in_the_source():
+    trees = [ast.parse(path.read_text()) for path in Path(shimkit.__file__).parent.rglob("*.py")]
+    nodes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    said = "\n".join(str(node.value) for node in nodes)
+    cells = re.findall(
+        r'^\| (".*?") \|', (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE
+    )
+    phrases = re.findall(r'"(.*?)"', " ".join(cells))
+    assert phrases
+    assert [phrase for phrase in phrases if phrase not in said] == []
 
 
 def test_the_manual_names_only_patches_that_exist():
     libraries = "|".join(library.name for library in REGISTRY.libraries())
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for page in PAGES:
         for name in re.findall(rf"`((?:{libraries})-[a-z*][a-z*-]*)`", page.read_text()):
             assert REGISTRY.knows(name) or name in (ROOT / "tox.ini").read_text(), (page.name, name)
 
 
 def test_each_page_with_examples_has_a_test_that_runs_them():
     tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for page in PAGES:
         name = page.relative_to(ROOT).as_posix()
         assert not examples_in(name) or f'"{name}"' in tests, name
 
