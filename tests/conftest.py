@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from shimkit._core import settings as shimkit_settings
 from shimkit._core import wrapping
 from shimkit._core.arming import ARMING
-from shimkit._core.rebinding import FROZEN_PARTIALS
+from shimkit._core.rebinding import PARTIALS
 from shimkit._rigs.reproducing import offline_environment
 from support.toy import Toy
 
@@ -42,7 +42,7 @@ def pytest_configure(config):
 def pytest_collection_finish():
     # The libraries are in by now. Setting their objects aside speeds up forks and switches.
     gc.freeze()
-    FROZEN_PARTIALS.find()  # Once, and not again in each forked rank that switches a patch.
+    PARTIALS.find()  # Once, and not again in each forked rank that switches a patch.
 
 
 @pytest.fixture(autouse=True)

@@ -27,6 +27,7 @@ class Engine:
         self.lock = threading.RLock()
         self._imported_copies: dict[Library, Installed] = {}
         self._active: set[Patch] = set()  # Those whose library has been imported.
+        self._have_their_modules: set[tuple[Patch, str]] = set()
         self._modules: dict[str, ModuleType] = {}
         self._sites: dict[tuple[str, str], Site] = {}
         self._sites_of: dict[Patch, list[Site]] = {}
@@ -44,9 +45,12 @@ class Engine:
         broken = REGISTRY.broken_files.keys() & REGISTRY.ids_of(library)
         _warn(library, {each: REGISTRY.broken_files[each] for each in broken})
         for patch in patches:
+            if (patch, package) in self._have_their_modules:
+                continue
             if is_wanted(patch) and patch.id not in self.failures:
                 try:
                     _check_modules_exist(patch, copy)
+                    self._have_their_modules.add((patch, package))
                 except Exception as error:  # noqa: BLE001 - one patch must not take the rest
                     self._fail(patch, error)
         # Another library's patch may have brought one of the modules in already.
@@ -146,6 +150,8 @@ class Engine:
 
     def _undo(self, patch: Patch) -> None:
         with self.lock:
+            if patch not in self._sites_of:
+                return
             patch.is_applied = False
             for site in self._sites_of.pop(patch, []):
                 site.remove(patch.id)

@@ -86,6 +86,7 @@ class Patch:
         self.needs = needs
         self.modules_vary = modules_vary
         self.targets: list[Target] = []
+        self.modules: list[str] = []  # Of the targets, each once.
         self.reproduce: Callable[[], Seen] | None = None
         self.is_applied = False  # Kept by the engine.
 
@@ -114,6 +115,8 @@ class Patch:
             self.targets.append(
                 Target(module, attribute, fix, optional, _ids(outside), _ids(inside))
             )
+            if module not in self.modules:
+                self.modules.append(module)
             return fix
 
         return declare
@@ -122,10 +125,6 @@ class Patch:
         """Declare the offline reproducer. It runs in a scratch folder, with the patch on or off."""
         self.reproduce = reproduce
         return reproduce
-
-    @property
-    def modules(self) -> list[str]:
-        return list(dict.fromkeys(target.module for target in self.targets))
 
     def package_of(self, module: str) -> str:
         """Name the package whose version decides for a target, which may lie in a companion."""

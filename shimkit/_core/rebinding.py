@@ -27,43 +27,46 @@ def rebind(*, in_partials: bool) -> None:
             for name, value in list(namespace.items()):
                 if id(value) in _replaced:
                     namespace[name] = _replaced[id(value)][1]
-    for holder in _all_partials() if in_partials else ():
+    for holder in PARTIALS.find() if in_partials else ():
         if id(holder.func) in _replaced:
             state = (_replaced[id(holder.func)][1], holder.args, holder.keywords, vars(holder))
             holder.__setstate__(state)  # type: ignore[attr-defined]
     _replaced.clear()
 
 
-def _all_partials() -> "list[functools.partial[Any]]":
-    unfrozen = [each for each in gc.get_objects() if type(each) is functools.partial]
-    return [*unfrozen, *FROZEN_PARTIALS.find()]
+class _Partials:
+    """Finds every `functools.partial`.
 
-
-class _FrozenPartials:
-    """After `gc.freeze()` the collector no longer lists the older objects, so walk to them.
-
-    That takes about a second, so it is done again only once more objects have been frozen.
-    Unfreezing them for a moment would be quicker, but cannot be undone exactly.
+    After `gc.freeze()` the collector no longer lists the older objects, so we walk to them. That
+    takes about a second, and is done once for each freeze. Unfreezing them for a moment would be
+    quicker, but cannot be undone exactly.
     """
 
     def __init__(self) -> None:
-        self._frozen_count = 0
-        self._found: weakref.WeakSet[functools.partial[Any]] = weakref.WeakSet()
+        # Made at the last search. If it is no longer listed, there has been a freeze since.
+        self._marker: functools.partial[Any] | None = None
+        self._frozen: weakref.WeakSet[functools.partial[Any]] = weakref.WeakSet()
 
     def find(self) -> "list[functools.partial[Any]]":
-        count_before, self._frozen_count = self._frozen_count, gc.get_freeze_count()
-        if self._frozen_count > count_before:
-            seen: dict[int, Any] = {}
-            reached = [sys.modules, *gc.get_objects()]
-            while new := {id(each): each for each in reached if id(each) not in seen}:
-                seen |= new
-                reached = list(filter(gc.is_tracked, gc.get_referents(*new.values())))
-            self._found.update(each for each in seen.values() if type(each) is functools.partial)
-            seen.clear()
-        return list(self._found)
+        listed = [each for each in gc.get_objects() if type(each) is functools.partial]
+        if self._marker not in listed and gc.get_freeze_count():
+            self._frozen.update(_walk_to_partials())
+        self._marker = functools.partial(print)
+        return [*listed, *self._frozen]
 
 
-FROZEN_PARTIALS = _FrozenPartials()
+def _walk_to_partials() -> "list[functools.partial[Any]]":
+    seen: dict[int, Any] = {}
+    reached = [sys.modules, *gc.get_objects()]
+    while new := {id(each): each for each in reached if id(each) not in seen}:
+        seen |= new
+        reached = list(filter(gc.is_tracked, gc.get_referents(*new.values())))
+    found = [each for each in seen.values() if type(each) is functools.partial]
+    seen.clear()  # It holds itself, and would keep everything alive until the next collection.
+    return found
+
+
+PARTIALS = _Partials()
 
 
 def namespace_of(module: object) -> dict[str, Any]:

@@ -95,6 +95,8 @@ class Registry:
     def matching_ids(self, pattern: str) -> "set[str]":
         if pattern in self.groups():
             return {patch.id for patch in self.all_patches() if patch.group == pattern}
+        if is_one_id(pattern):
+            return self.known_ids() & {pattern}
         return {patch_id for patch_id in self.known_ids() if matches(pattern, patch_id)}
 
     def patches_of(self, library: Library) -> "list[Patch]":
@@ -162,9 +164,13 @@ class Registry:
         return self._files[library]
 
 
+def is_one_id(pattern: str) -> bool:
+    return pattern != "all" and "*" not in pattern and "?" not in pattern
+
+
 def matches(pattern: str, patch_id: str) -> bool:
     """Say whether `pattern`, which is an id, a glob or `all`, names an id."""
-    if "*" not in pattern and "?" not in pattern:
+    if pattern == "all" or is_one_id(pattern):
         return pattern in ("all", patch_id)
     import fnmatch
 

@@ -7,7 +7,7 @@ import os
 import sys
 
 from shimkit._core.errors import ShimkitWarning
-from shimkit._core.registry import REGISTRY, matches
+from shimkit._core.registry import REGISTRY, is_one_id, matches
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ _NOISE = str.maketrans(dict.fromkeys(",;'\"`[]\u2018\u2019\u201c\u201d\ufeff\u20
 _HYPHENS = str.maketrans(dict.fromkeys("_\u2011\u2013", "-"))
 
 _warned: "set[str]" = set()
+_parsed: "dict[str, tuple[str, set[str], list[str]]]" = {}
 
 
 def split_items(text: str) -> "list[str]":
@@ -60,7 +61,13 @@ def is_wanted(patch: "Patch") -> bool:
 
 
 def _is_listed(variable: str, patch_id: str, group: str) -> bool:
-    return any(item == group or matches(item, patch_id) for item in patterns_in(variable))
+    # Parsed once for each value: after a switch, a variable may list a hundred ids.
+    text = os.environ.get(variable, "")
+    if _parsed.get(variable, (None,))[0] != text:
+        patterns = patterns_in(variable)
+        _parsed[variable] = text, set(patterns), [each for each in patterns if not is_one_id(each)]
+    _, names, globs = _parsed[variable]
+    return patch_id in names or group in names or any(matches(glob, patch_id) for glob in globs)
 
 
 def select(patterns: "Iterable[str]") -> "set[str]":
@@ -72,10 +79,18 @@ def select(patterns: "Iterable[str]") -> "set[str]":
         items += split_items(pattern)
     if not items:
         raise ValueError("expected at least one patch id or glob, or 'all'")
+    known = REGISTRY.known_ids()
     for item in items:
-        if not REGISTRY.knows(item):
+        if item not in known and not REGISTRY.knows(item):
             raise ValueError(unknown_pattern_message(item))
-    return set().union(*map(REGISTRY.matching_ids, items))
+    return _expand(items)
+
+
+def _expand(patterns: "list[str]") -> "set[str]":
+    """An id that is unknown stays: it may be that of a pack which is missing here."""
+    groups = REGISTRY.groups()
+    wide = [each for each in patterns if each in groups or not is_one_id(each)]
+    return set(patterns).difference(wide).union(*map(REGISTRY.matching_ids, wide))
 
 
 def unknown_pattern_message(item: str) -> str:
@@ -94,9 +109,7 @@ def unknown_pattern_message(item: str) -> str:
 
 def record_switch(ids: "set[str]", *, on: bool) -> None:
     for variable, is_added in ((ENABLE, on), (DISABLE, not on)):
-        listed: set[str] = set()
-        for item in patterns_in(variable):
-            listed |= REGISTRY.matching_ids(item) or {item}  # A missing pack's id is kept.
+        listed = _expand(patterns_in(variable))
         listed = listed | ids if is_added else listed - ids
         store(variable, ["all"] if listed == REGISTRY.known_ids() else sorted(listed))
 

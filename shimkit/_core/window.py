@@ -1,5 +1,6 @@
 """Which releases a patch is for."""
 
+import functools
 from typing import Literal, NamedTuple
 
 from packaging.version import InvalidVersion, Version
@@ -37,6 +38,7 @@ class Window(NamedTuple):
             return Window(self.fault_since).place(version, "") != "before"
         return self.fault_is_older
 
+    @functools.cache  # noqa: B019 - there are few windows, and each switch asks them all again
     def place(self, version: str | None, tested: str) -> Placement:
         """Say where `version` falls; `unsure` where the number alone cannot tell."""
         parsed = parse(version)

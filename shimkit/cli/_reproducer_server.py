@@ -19,7 +19,7 @@ import shimkit
 from shimkit._core import settings
 from shimkit._core.arming import ARMING
 from shimkit._core.errors import describe
-from shimkit._core.rebinding import FROZEN_PARTIALS
+from shimkit._core.rebinding import PARTIALS
 from shimkit._core.registry import REGISTRY
 
 # Elsewhere, forking after these libraries' imports is unsafe or impossible: a server runs once.
@@ -49,7 +49,7 @@ def _do_shared_work(preload: list[str]) -> None:
     shimkit.status()
     # A collection in a forked run would copy every page that holds one of these objects.
     gc.freeze()
-    FROZEN_PARTIALS.find()
+    PARTIALS.find()
 
 
 def _fork_run(patch_id: str, is_on: bool, folder: Path) -> int:
