@@ -21,6 +21,7 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
+        if: github.event_name == 'schedule'
 
       - name: Run the tests
         if: github.event_name != 'schedule'
