@@ -26,17 +26,25 @@ def report_no_tokens(has_no_tokens: Any, *, is_whole_loss: bool) -> None:
 
 def labels_of(inputs: Any) -> Any:
     """Return the labels that a causal model predicts, or None if the batch has none to read."""
-    import torch
-
     if not isinstance(inputs, Mapping):
         return None
     labels: Any = inputs.get("shift_labels")
     if labels is None:
         labels = inputs.get("labels")
-        if torch.is_tensor(labels) and labels.dim() > 1 and labels.shape[-1] > 1:
+        if _is_dense(labels) and labels.dim() > 1 and labels.shape[-1] > 1:
             labels = labels[..., 1:]
     # A narrow integer type cannot hold the ignored index, or would compare it modulo 256.
-    return labels if torch.is_tensor(labels) and labels.dtype.is_signed else None
+    return labels if _is_dense(labels) and labels.dtype.is_signed else None
+
+
+def _is_dense(labels: Any) -> bool:
+    import torch
+
+    return torch.is_tensor(labels) and labels.layout == torch.strided and not labels.is_nested
+
+
+def _beside(loss: Any, flag: Any) -> Any:
+    return flag.to(loss.device, non_blocking=loss.device.type != "cpu")
 
 
 class BatchLoss:
@@ -50,10 +58,10 @@ class BatchLoss:
     def is_absent(self, loss: Any) -> Any:
         """Return a flag on the device, or None if there is no telling."""
         if (report := _report.get()) is not None:
-            flag = report.has_no_tokens.to(loss.device, non_blocking=loss.device.type != "cpu")
+            flag = _beside(loss, report.has_no_tokens)
             if report.is_whole_loss:
                 return flag
             return flag & (loss.isnan() | (loss == 0))
         if (labels := labels_of(self._inputs)) is None:
             return None
-        return loss.isnan() & (labels == _IGNORED).all()
+        return loss.isnan() & _beside(loss, (labels == _IGNORED).all())

@@ -37,7 +37,8 @@ def save_layout(
     if run and self.args.should_save and run.reads_a_stream():
         path = os.path.join(run.new_checkpoint_folder(trial), LAYOUT_FILE)
         with open(path, "w", encoding="utf-8") as file:
-            json.dump({"format": FORMAT, "layout": run.layout()}, file)
+            # A setting may be a NumPy integer.
+            json.dump({"format": FORMAT, "layout": run.layout()}, file, default=int)
     return upstream(self, model, trial, *args, **kwargs)
 
 

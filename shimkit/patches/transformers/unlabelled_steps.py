@@ -36,6 +36,7 @@ class _AbsentSteps:
     since_log: Any = 0
     before_log: float = 0
     steps_at_start: int | None = None
+    train_loss: float | None = None  # Set only if it had to be mended.
     # While a loss is being logged:
     summed_loss: Any = None
     read_totals: Callable[[], Any] | None = None  # Gives the loss, the absent steps and all steps.
@@ -52,12 +53,15 @@ def _run_of(trainer: Any) -> _AbsentSteps | None:
 @PATCH.wraps(_TRAINER, "Trainer._inner_training_loop")
 def _count_for_one_run(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
     logs_as_usual = getattr(self._maybe_log_save_evaluate, "__module__", "") == _TRAINER
-    token = _run.set(_AbsentSteps(self, is_counting=logs_as_usual))
+    run = _AbsentSteps(self, is_counting=logs_as_usual)
+    token = _run.set(run)
     try:
         output = upstream(self, *args, **kwargs)
     finally:
         _run.reset(token)
-    return output._replace(training_loss=output.metrics.get("train_loss", output.training_loss))
+    if run.train_loss is None:
+        return output
+    return output._replace(training_loss=run.train_loss)
 
 
 @PATCH.wraps(_TRAINER, "Trainer.training_step")
@@ -124,7 +128,9 @@ def _gather_scaled(gather: Upstream, tensors: Any) -> Any:
     steps = torch.full_like(
         absent, run.trainer.state.global_step - run.trainer._globalstep_last_logged
     )
-    run.read_totals = start_host_copy(torch.stack([losses.mean(), absent, steps]))
+    # NumPy takes neither bfloat16 nor the loss of a subclass that has not detached it.
+    totals = torch.stack([losses.mean(), absent, steps]).detach()
+    run.read_totals = start_host_copy(totals.float() if totals.dtype == torch.bfloat16 else totals)
     return losses * torch.where(absent < steps, steps / (steps - absent), 1.0)
 
 
@@ -140,6 +146,7 @@ def _log_what_was_observed(
         steps = self.state.global_step - run.steps_at_start
         if absent := run.before_log + float(run.since_log):
             logs["train_loss"] *= steps / (steps - absent) if absent < steps else math.nan
+            run.train_loss = logs["train_loss"]
     return upstream(self, logs, *args, **kwargs)
 
 

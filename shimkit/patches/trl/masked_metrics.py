@@ -77,13 +77,21 @@ def _report_loss(trainer: Any, rows: RealRows) -> None:
 def _take_out_absent(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
     best = (self.args.metric_for_best_model or "").removeprefix("eval_")
     for attribute in ("_metrics", "_stored_metrics"):
-        for series in getattr(self, attribute, {}).values():
-            for name in [name for name, values in series.items() if _Absent in map(type, values)]:
-                if real := [value for value in series[name] if type(value) is not _Absent]:
+        for series in _entries(getattr(self, attribute, None), dict).values():
+            for name, values in _entries(series, list).items():
+                if _Absent not in map(type, values):
+                    continue
+                if real := [value for value in values if type(value) is not _Absent]:
                     series[name] = real
                 elif name.removeprefix("eval_") != best:  # Without that one, the Trainer raises.
                     del series[name]
     return upstream(self, *args, **kwargs)
+
+
+def _entries(store: Any, kind: type) -> dict[str, Any]:
+    """A subclass may keep metrics of its own under TRL's names, in another shape."""
+    items = store.items() if isinstance(store, dict) else ()
+    return {key: value for key, value in items if isinstance(value, kind)}
 
 
 def _wrap_trainer(

@@ -1,6 +1,9 @@
+import numpy as np
 import pytest
 
 import shimkit
+from shimkit._rigs import trainer_job
+from shimkit.patches.transformers._run import ACCUMULATION, LAYOUT_FILE, read_json
 from support.patches import assert_three_ways
 from support.resume import Job, assert_does_no_harm, assert_resumes, assert_survives_kills
 from support.resume_samples import assert_samples_resume
@@ -56,3 +59,10 @@ def test_no_harm(job, tmp_path):
 
 def test_stored_checkpoints(tmp_path):
     assert_samples_resume("transformers", tmp_path)
+
+
+def test_a_setting_may_be_a_numpy_integer(tmp_path):
+    trainer = trainer_job._trainer(str(tmp_path), trainer_job.CountingStream(4), steps=1)
+    trainer.args.gradient_accumulation_steps = np.int64(2)
+    trainer.train()
+    assert read_json(tmp_path / "checkpoint-1", LAYOUT_FILE)["layout"][ACCUMULATION] == 2

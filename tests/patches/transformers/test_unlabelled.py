@@ -9,6 +9,7 @@ import transformers
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
+from shimkit._metrics.absent_loss import BatchLoss
 from shimkit._rigs import tiny_llama
 from shimkit._rigs.ranks import results_of, run_ranks
 from shimkit._rigs.tiny_llama import UNLABELLED, rows
@@ -210,6 +211,57 @@ def test_a_subclass_with_its_own_loss_or_logging_logs_as_before(trainer_class):
     with switched(off=IDS):
         expected = logged()
     assert logged() == expected
+
+
+class DoesNotDetach(transformers.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = self.compute_loss(model, inputs)
+        self.accelerator.backward(loss)
+        return loss
+
+
+class RoundsItsLogs(transformers.Trainer):
+    def log(self, logs, *args):
+        logs.update({name: round(value, 1) for name, value in logs.items()})
+        super().log(logs, *args)
+
+
+class HasSparseLabels(NeedsNoLabels):
+    def training_step(self, model, inputs, *args):
+        return super().training_step(
+            model, inputs | {"labels": inputs["labels"].to_sparse()}, *args
+        )
+
+
+@pytest.mark.parametrize(
+    ("trainer_class", "dtype"),
+    [
+        (DoesNotDetach, torch.float32),
+        (RoundsItsLogs, torch.float32),
+        (HasSparseLabels, torch.float32),
+        (transformers.Trainer, torch.bfloat16),
+    ],
+)
+def test_an_unusual_healthy_run_gives_the_same_losses(trainer_class, dtype):
+    def losses():
+        trainer = tiny_llama.trainer([0, 1], trainer_class)
+        return trainer.train().training_loss, without_timing(trainer.state.log_history)
+
+    torch.set_default_dtype(dtype)
+    try:
+        with switched(off=IDS):
+            expected = losses()
+        assert losses() == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_the_flag_is_on_the_device_of_the_loss():
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with FakeTensorMode():
+        batch = BatchLoss({"labels": torch.zeros(2, dtype=torch.long, device="meta")})
+        assert batch.is_absent(torch.zeros(())).device.type == "cpu"
 
 
 def test_predictions_and_a_loss_from_compute_metrics_stay_as_they_are():

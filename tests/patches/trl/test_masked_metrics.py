@@ -280,3 +280,11 @@ def test_the_metric_that_picks_the_best_model_is_never_left_out():
     trainer = trl_trainers.sft([UNLABELLED], **options)
     trainer.train()
     assert trainer.state.best_metric == 0
+
+
+@pytest.mark.parametrize("own", [None, {"term": [1.0]}, {"train": {"term": 1.0}}])
+def test_a_subclass_may_store_metrics_in_its_own_shape(own):
+    trainer = trl_trainers.sft([0])
+    trainer._stored_metrics = own
+    trainer.log({"term": 1.0})
+    assert trainer.state.log_history[0]["term"] == 1
