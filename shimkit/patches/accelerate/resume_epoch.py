@@ -1,5 +1,6 @@
 """A prepared loader hands a loaded state on, and takes no notice of it itself."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -64,7 +65,14 @@ def _batches(upstream: Upstream, loader: Any) -> Iterator[Any]:
     # Behind a dispatcher, only rank 0's state tells the epoch, and the ranks must not disagree.
     all_know = progress.epoch_is_from_checkpoint or not is_dispatched(loader)
     if loaded and loaded.get(FINISHED) and all_know and loader.iteration == progress.epoch:
-        loader.iteration += 1  # The caller has gone back to the saved epoch, and nothing is left.
+        # Right for a loop that re-enters the saved epoch, but a warm start looks just the same.
+        logging.getLogger("shimkit").warning(
+            "the loaded state is from the end of epoch %d, so this pass is empty. To read that "
+            "epoch again, do not load the loader's state, or set SHIMKIT_DISABLE=%s.",
+            loader.iteration,
+            PATCH.id,
+        )
+        loader.iteration += 1
         return
     progress.epoch, progress.has_read = loader.iteration, True
     yield from upstream(loader)
