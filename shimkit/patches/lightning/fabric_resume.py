@@ -8,13 +8,14 @@ from shimkit._streams.loader_state import (
     FINISHED,
     Position,
     is_loader_state,
-    is_stateful_loader,
     saved_position,
 )
+from shimkit._streams.pipeline import State
 from shimkit._streams.random_state import keeping_torch_generator
 from shimkit.patches.lightning import resume_order, resume_random
 from shimkit.patches.lightning._positions import (
     FABRIC,
+    is_torchdata_loader,
     own_position,
     state_for_all_ranks,
     wraps_in,
@@ -36,11 +37,24 @@ PATCH = Patch(
 follow_resumed_passes(PATCH)
 
 
+class _Saved:
+    """Stands in for a loader. Upstream would rebuild a bare state, and fail on a `range` in it."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    def state_dict(self) -> State:
+        return self._state
+
+    def load_state_dict(self, state: State) -> None:
+        self._state = state
+
+
 def _loaders_in(state: Any) -> dict[str, Any]:
     """Return the torchdata loaders among the values, from inside Fabric's own wrapper."""
     items = state.items() if isinstance(state, dict) else ()
     inner = {name: x._dataloader if _is_wrapped(x) else _without_lockstep(x) for name, x in items}
-    return {name: loader for name, loader in inner.items() if is_stateful_loader(loader)}
+    return {name: loader for name, loader in inner.items() if is_torchdata_loader(loader)}
 
 
 def _is_wrapped(value: Any) -> bool:
@@ -67,7 +81,7 @@ def save_all_positions(
             continue
         position = resume_order.with_order(position, loader)
         position = resume_random.with_random_state(position, self)
-        state = state | {name: state_for_all_ranks(loader, own, position, self)}
+        state = state | {name: _Saved(state_for_all_ranks(loader, own, position, self))}
     return upstream(self, path, state, *args, **kwargs)
 
 

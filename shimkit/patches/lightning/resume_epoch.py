@@ -171,17 +171,35 @@ def start_the_next_pass(upstream: Upstream, self: Any, data_fetcher: Any) -> Any
     if restart is None or self.restarting:
         return upstream(self, data_fetcher)
     if restart.states_for_next_pass:
-        fit_loop._combined_loader_states_to_load = restart.states_for_next_pass
-        fit_loop._restarting = True
-        fit_loop._load_combined_loader_states()
+        _load_for_next_pass(fit_loop, restart)
         fit_loop._restarting = False
-        for loader in fit_loop._combined_loader.flattened:
-            end_resumed_pass(loader)
     del _restarts[fit_loop]
     if restart.is_after_epoch:
         # On newer releases, this would keep the iterator that was made before the epoch's hooks.
         fit_loop._resuming_from_checkpoint = False
     return upstream(self, data_fetcher)
+
+
+@wraps_in(TRAINER, PATCH, "trainer.connectors.data_connector", "_DataConnector.attach_data")
+def leave_states_with_their_loaders(
+    upstream: Upstream, self: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A resumed fit may have had nothing left to do, and the next call may bring other loaders."""
+    fit_loop = self.trainer.fit_loop
+    if (restart := _restarts.get(fit_loop)) and restart.states_for_next_pass:
+        if fit_loop._combined_loader is not None:
+            _load_for_next_pass(fit_loop, restart)
+        restart.states_for_next_pass = []
+    return upstream(self, *args, **kwargs)
+
+
+def _load_for_next_pass(fit_loop: Any, restart: _Restart) -> None:
+    fit_loop._combined_loader_states_to_load = restart.states_for_next_pass
+    was_restarting, fit_loop._restarting = fit_loop._restarting, True
+    fit_loop._load_combined_loader_states()
+    fit_loop._restarting = was_restarting
+    for loader in fit_loop._combined_loader.flattened:
+        end_resumed_pass(loader)
 
 
 def _go_on_inside_the_epoch(fit_loop: Any) -> None:

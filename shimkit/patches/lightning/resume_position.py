@@ -7,13 +7,15 @@ from weakref import WeakKeyDictionary
 
 from shimkit._streams.loader_passes import NO_PEEK, follow_resumed_passes, resume_from
 from shimkit._streams.loader_snapshots import Snapshot, Snapshots
-from shimkit._streams.loader_state import KEY, Position, is_stateful_loader
+from shimkit._streams.loader_state import KEY, Position, is_loader_state
 from shimkit.patches.lightning import resume_order, resume_random
 from shimkit.patches.lightning._positions import (
     TRAINER,
+    is_torchdata_loader,
     loaders_with_states,
     own_position,
     state_for_all_ranks,
+    training_loaders,
     wraps_in,
 )
 from shimkit.patching import Patch, Seen, Upstream, Window
@@ -51,7 +53,7 @@ _saving: set[int] = set()  # By the id of the trainer.
 @wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop._load_combined_loader_states")
 def load_own_positions(upstream: Upstream, self: Any) -> Any:
     """Upstream calls this whenever it has set up training loaders, resumed or not."""
-    for loader in filter(is_stateful_loader, self._combined_loader.flattened):
+    for loader in filter(is_torchdata_loader, self._combined_loader.flattened):
         _fetches[loader] = _Fetches()
     states = list(self._combined_loader_states_to_load) if self.restarting else []
     loaders = loaders_with_states(self, states)
@@ -61,6 +63,8 @@ def load_own_positions(upstream: Upstream, self: Any) -> Any:
         self._combined_loader_states_to_load = states
     result = upstream(self)
     for index, position in positions.items():
+        if is_loader_state(loaded := loaders[index].next_iter_state):
+            position["state"] = loaded  # A subclass may have passed on a copy.
         resume_from(loaders[index], position, peek=NO_PEEK)
         resume_order.restore_from(position, loaders[index])
     return result
@@ -69,7 +73,7 @@ def load_own_positions(upstream: Upstream, self: Any) -> Any:
 @wraps_in(TRAINER, PATCH, "loops.fetchers", "_DataFetcher.__next__")
 def note_position(upstream: Upstream, self: Any) -> Any:
     if _fetches and _fetches_ahead(self):
-        for loader in filter(is_stateful_loader, self.combined_loader.flattened):
+        for loader in filter(is_torchdata_loader, self.combined_loader.flattened):
             if (fetches := _fetches.get(loader)) and loader._iterator is not None:
                 fetches.before.append(fetches.snapshots.take(loader._iterator))
     return upstream(self)
@@ -97,6 +101,8 @@ def save_all_positions(upstream: Upstream, self: Any) -> Any:
     for index, loader in loaders_with_states(self, states).items():
         if KEY not in states[index]:  # Otherwise it is a loaded state that is yet to be used.
             position = _before_fetching_ahead(self, loader) or Position(state=states[index], skip=0)
+            if position["state"] is not states[index]:  # It lacks any keys that a subclass adds.
+                position = position | {"state": states[index] | position["state"]}
             position = resume_order.with_order(position, loader)
             position = resume_random.with_random_state(position, trainer)
             states[index] = state_for_all_ranks(loader, states[index], position, trainer)
@@ -106,8 +112,8 @@ def save_all_positions(upstream: Upstream, self: Any) -> Any:
 @wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.teardown")
 def keep_last_positions(upstream: Upstream, self: Any) -> Any:
     """Upstream drops the loaders' iterators here, and `save_checkpoint` may be yet to come."""
-    loaders = self._combined_loader.flattened if self._data_fetcher is not None else []
-    for loader in filter(is_stateful_loader, loaders):
+    loaders = training_loaders(self) if self._data_fetcher is not None else []
+    for loader in filter(is_torchdata_loader, loaders):
         if (fetches := _fetches.get(loader)) and loader._iterator is not None:
             now = Snapshots().take(loader._iterator)
             fetches.at_teardown = _before_fetching_ahead(self, loader) or (now and now.position())
