@@ -33,7 +33,8 @@ class Position(TypedDict, total=False):
 
 
 def is_stateful_loader(loader: Any) -> bool:
-    return is_a(loader, "StatefulDataLoader")
+    """Say whether it is torchdata's. A job may have a class of its own by the same name."""
+    return is_a(loader, "StatefulDataLoader") and hasattr(loader, "next_iter_state")
 
 
 def is_loader_state(state: Any) -> bool:

@@ -32,11 +32,6 @@ def wraps_in(
     return declare
 
 
-def is_torchdata_loader(loader: Any) -> bool:
-    """A job may have a class of its own by the same name."""
-    return is_stateful_loader(loader) and hasattr(loader, "next_iter_state")
-
-
 def training_loaders(fit_loop: Any) -> list[Any]:
     """Upstream forgets them in `test()` or `predict()`, and so do jobs that force a reload."""
     combined = fit_loop._combined_loader
@@ -48,7 +43,7 @@ def loaders_with_states(fit_loop: Any, states: list[Any]) -> dict[int, Any]:
     everything = training_loaders(fit_loop) if states else []
     loaders = [x for x in everything if hasattr(x, "state_dict") and hasattr(x, "load_state_dict")]
     pairs = enumerate(zip(loaders, states, strict=True)) if len(loaders) == len(states) else ()
-    return {i: x for i, (x, state) in pairs if is_torchdata_loader(x) and is_loader_state(state)}
+    return {i: x for i, (x, state) in pairs if is_stateful_loader(x) and is_loader_state(state)}
 
 
 def state_for_all_ranks(loader: Any, state: State, own: Position, job: Any) -> State:

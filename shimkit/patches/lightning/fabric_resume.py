@@ -8,6 +8,7 @@ from shimkit._streams.loader_state import (
     FINISHED,
     Position,
     is_loader_state,
+    is_stateful_loader,
     saved_position,
 )
 from shimkit._streams.pipeline import State
@@ -15,7 +16,6 @@ from shimkit._streams.random_state import keeping_torch_generator
 from shimkit.patches.lightning import resume_order, resume_random
 from shimkit.patches.lightning._positions import (
     FABRIC,
-    is_torchdata_loader,
     own_position,
     state_for_all_ranks,
     wraps_in,
@@ -54,7 +54,7 @@ def _loaders_in(state: Any) -> dict[str, Any]:
     """Return the torchdata loaders among the values, from inside Fabric's own wrapper."""
     items = state.items() if isinstance(state, dict) else ()
     inner = {name: x._dataloader if _is_wrapped(x) else _without_lockstep(x) for name, x in items}
-    return {name: loader for name, loader in inner.items() if is_torchdata_loader(loader)}
+    return {name: loader for name, loader in inner.items() if is_stateful_loader(loader)}
 
 
 def _is_wrapped(value: Any) -> bool:

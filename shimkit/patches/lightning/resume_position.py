@@ -7,11 +7,10 @@ from weakref import WeakKeyDictionary
 
 from shimkit._streams.loader_passes import NO_PEEK, follow_resumed_passes, resume_from
 from shimkit._streams.loader_snapshots import Snapshot, Snapshots
-from shimkit._streams.loader_state import KEY, Position, is_loader_state
+from shimkit._streams.loader_state import KEY, Position, is_loader_state, is_stateful_loader
 from shimkit.patches.lightning import resume_order, resume_random
 from shimkit.patches.lightning._positions import (
     TRAINER,
-    is_torchdata_loader,
     loaders_with_states,
     own_position,
     state_for_all_ranks,
@@ -53,7 +52,7 @@ _saving: set[int] = set()  # By the id of the trainer.
 @wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop._load_combined_loader_states")
 def load_own_positions(upstream: Upstream, self: Any) -> Any:
     """Upstream calls this whenever it has set up training loaders, resumed or not."""
-    for loader in filter(is_torchdata_loader, self._combined_loader.flattened):
+    for loader in filter(is_stateful_loader, self._combined_loader.flattened):
         _fetches[loader] = _Fetches()
     states = list(self._combined_loader_states_to_load) if self.restarting else []
     loaders = loaders_with_states(self, states)
@@ -73,7 +72,7 @@ def load_own_positions(upstream: Upstream, self: Any) -> Any:
 @wraps_in(TRAINER, PATCH, "loops.fetchers", "_DataFetcher.__next__")
 def note_position(upstream: Upstream, self: Any) -> Any:
     if _fetches and _fetches_ahead(self):
-        for loader in filter(is_torchdata_loader, self.combined_loader.flattened):
+        for loader in filter(is_stateful_loader, self.combined_loader.flattened):
             if (fetches := _fetches.get(loader)) and loader._iterator is not None:
                 fetches.before.append(fetches.snapshots.take(loader._iterator))
     return upstream(self)
@@ -113,7 +112,7 @@ def save_all_positions(upstream: Upstream, self: Any) -> Any:
 def keep_last_positions(upstream: Upstream, self: Any) -> Any:
     """Upstream drops the loaders' iterators here, and `save_checkpoint` may be yet to come."""
     loaders = training_loaders(self) if self._data_fetcher is not None else []
-    for loader in filter(is_torchdata_loader, loaders):
+    for loader in filter(is_stateful_loader, loaders):
         if (fetches := _fetches.get(loader)) and loader._iterator is not None:
             now = Snapshots().take(loader._iterator)
             fetches.at_teardown = _before_fetching_ahead(self, loader) or (now and now.position())
