@@ -1,4 +1,5 @@
 import copy
+import gc
 import itertools
 import pickle
 import sys
@@ -21,19 +22,22 @@ def calls_into_shimkit(stream):
         if event == "call" and frame.f_globals.get("__name__", "").startswith("shimkit"):
             calls.append(frame.f_code.co_name)
 
+    gc.disable()  # Or it may close the generators of earlier tests, which counts as calls.
     sys.setprofile(note)
     try:
         list(stream)
     finally:
         sys.setprofile(None)
+        gc.enable()
     return len(calls)
 
 
 @pytest.mark.parametrize("steps", [(), ("arrow",), ("map",)], ids=str)
 @pytest.mark.parametrize("source", ["generator", "table"])
 def test_the_defaults_add_no_python_call_per_row(source, steps):
-    few, many = (
-        calls_into_shimkit(Pipeline(source, steps, rows=rows).build()) for rows in (24, 200)
+    # The first pass may import modules, and each import asks shimkit's finder.
+    _, few, many = (
+        calls_into_shimkit(Pipeline(source, steps, rows=rows).build()) for rows in (24, 24, 200)
     )
     assert few == many > 0
 
