@@ -3,7 +3,7 @@
 from shimkit._core.patch import Patch
 from shimkit._core.registry import REGISTRY
 from shimkit._core.status import Record, records
-from shimkit.cli._text import fill, selected_ids
+from shimkit.cli._text import WIDTH, fill, selected_ids
 
 
 def main(pattern: str) -> int:
@@ -23,7 +23,7 @@ def _page(patch: Patch, record: Record) -> str:
         "Symptom": patch.symptom,
         "Cause": patch.cause,
         "Warning" if patch.warns_only else "Cure": patch.cure,
-        "Wraps": ", ".join(dict.fromkeys(target.attribute for target in patch.targets)),
+        "Wraps": ", ".join(dict.fromkeys(_breakable(target.attribute) for target in patch.targets)),
         "Releases": f"{patch.library.name} {patch.window}; {fixed}",
         "Upstream": patch.upstream or "no report found",
         "Here": f"{record.state} ({record.reason})",
@@ -32,3 +32,8 @@ def _page(patch: Patch, record: Record) -> str:
         "Proof": f"shimkit check {patch.id}" if patch.reproduce else "it has no reproducer",
     }
     return "\n".join(fill(text, f"  {title:<10}") for title, text in sections.items())
+
+
+def _breakable(name: str) -> str:
+    """Let a `Class.method` that is longer than a line break at its dot."""
+    return name.replace(".", " .") if len(name) > WIDTH - 13 else name
