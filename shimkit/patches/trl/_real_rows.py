@@ -89,32 +89,44 @@ class Unpaired(RealRows):
 
 
 class Completions(RealRows):
-    """GRPO and RLOO. Each rank tells the tokens in each of its rows."""
+    """GRPO and RLOO. Each rank tells four sums, since a subclass may drop rows on some ranks."""
 
     def __init__(self, trainer: Any, mask: Any, has_no_loss: Any) -> None:
+        import torch
+
         tokens, level = mask.sum(1), getattr(trainer, "importance_sampling_level", None)
+        rows, is_single = torch.ones_like(tokens), trainer.max_completion_length == 1
         # GRPO takes a single column for one value a row, and averages it without the mask. Newer
-        # releases cut a masked micro-batch down to that, and its rows then count as zeros: -1.
-        is_single = trainer.max_completion_length == 1
-        if level and mask.shape[1] == 1 and not is_single:
-            tokens = 2 * tokens - 1
-        super().__init__(trainer, tokens, has_no_loss)
+        # releases cut a masked micro-batch down to that, and its rows then count as zeros.
+        averaged = rows if level and mask.shape[1] == 1 and not is_single else tokens
+        own = torch.stack([tokens.sign(), rows, tokens, averaged]).sum(1)
+        super().__init__(trainer, own, has_no_loss)
         self._averages_ranks = _averages_means_of_ranks() and not (level and is_single)
         self._clips_rows = level != "token"
 
-    @property
-    def table(self) -> Any:
-        return super().table > 0
+    def is_complete(self) -> bool:
+        return bool((self.table[:, 0] == self.table[:, 1]).all())
+
+    def is_all_masked(self) -> Any:
+        """Return a flag on the device."""
+        return ~self.on_device[::4].any()
 
     def share(self, name: str, value: float) -> float:
+        real_rows, rows, tokens, averaged = self.table.sum(0)
         if name in _CLIP_MEANS and self._clips_rows:
-            return float(self.table.mean())
-        if name not in ("kl", "entropy", *_CLIP_MEANS) or not self.table.any():
-            return float(self.table.any())
-        if self._averages_ranks:
-            return float(self.table.any(1).mean())
-        tokens = self._read()
-        return float(tokens[tokens > 0].sum() / abs(tokens).sum())
+            return float(real_rows / rows)
+        if name not in ("kl", "entropy", *_CLIP_MEANS) or not real_rows:
+            return float(real_rows > 0)
+        return float((self.table[:, 0] > 0).mean() if self._averages_ranks else tokens / averaged)
+
+    def without_masked(self, ratios: Any) -> Any:
+        """Take the masked ones out of a gathered ratio for each rank, or for each row."""
+        real_rows, rows = self.table.sum(0)[:2]
+        if real_rows and ratios.shape == (len(self.table),):
+            return ratios.masked_fill(ratios.new_tensor(self.table[:, 0]) == 0, math.nan)
+        if real_rows and ratios.shape == (rows,):  # A masked row's is NaN or 0: among the lowest.
+            return ratios.nan_to_num(-1).topk(int(real_rows)).values
+        return ratios
 
 
 def of_sft(trainer: Any, inputs: Any, num_items_in_batch: Any) -> RealRows | None:
@@ -144,7 +156,7 @@ def of_kto(trainer: Any, inputs: Any, num_items_in_batch: Any) -> RealRows | Non
     return Unpaired(trainer, real, inputs["label"].bool())
 
 
-def of_completions(trainer: Any, inputs: Any, num_items_in_batch: Any = None) -> RealRows | None:
+def of_completions(trainer: Any, inputs: Any, num_items_in_batch: Any = None) -> Completions | None:
     if (mask := inputs.get("completion_mask")) is None:
         return None
     if inputs.get("tool_mask") is not None:
@@ -157,10 +169,8 @@ def of_completions(trainer: Any, inputs: Any, num_items_in_batch: Any = None) ->
     return Completions(trainer, mask, has_no_loss)
 
 
-def note_generation(trainer: Any, rows: RealRows) -> None:
-    _masked_generations.setdefault(trainer, {})[trainer.model.training] = (
-        rows.on_device <= 0
-    ).all()
+def note_generation(trainer: Any, rows: Completions) -> None:
+    _masked_generations.setdefault(trainer, {})[trainer.model.training] = rows.is_all_masked()
 
 
 @functools.cache

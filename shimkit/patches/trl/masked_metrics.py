@@ -149,10 +149,8 @@ def _look_at_generation(upstream: Upstream, self: Any, *args: Any, **kwargs: Any
 def _lowest_of_real_rows(upstream: Upstream, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     # For clip_ratio/low_min, over one value a rank or one a row. Upstream has synced by now.
     rows = next(iter(_running.get() or ()), None)
-    if isinstance(rows, _real_rows.Completions) and not rows.is_complete() and rows.table.any():
-        for real in (rows.table.any(1), rows.table.ravel()):
-            if tensor.shape == real.shape:
-                tensor = tensor.masked_fill(tensor.new_tensor(real) == 0, math.nan)
+    if isinstance(rows, _real_rows.Completions) and not rows.is_complete():
+        tensor = rows.without_masked(tensor)
     return upstream(tensor, *args, **kwargs)
 
 

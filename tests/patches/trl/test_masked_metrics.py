@@ -187,6 +187,26 @@ def test_the_lowest_clip_ratio_is_that_of_a_real_rank():
     assert results_of(run_ranks(rank)) == [[1, 1]] * 2
 
 
+def test_a_subclass_may_drop_rows_on_some_ranks():
+    class Filtering(trl.GRPOTrainer):
+        def _prepare_inputs(self, batch):
+            inputs, kept = super()._prepare_inputs(batch), 1 + self.accelerator.process_index
+            return {k: v[:kept] if getattr(v, "ndim", 0) else v for k, v in inputs.items()}
+
+        def _compute_loss(self, model, inputs):
+            if RELEASE < (1, 9):
+                return super()._compute_loss(model, inputs)
+            return model(inputs["completion_ids"]).logits.mean()  # TRL's own gathers each row.
+
+    def rank(_):
+        trainer = online("GRPO", [4, 5], Filtering, ddp_backend="gloo")
+        return trainer.train().training_loss
+
+    with switched(off=[ID]):
+        losses = results_of(run_ranks(rank))
+    assert results_of(run_ranks(rank)) == losses
+
+
 @pytest.mark.parametrize("loss_type", ["dapo", "grpo"])
 def test_masked_steps_change_no_loss_of_grpo_and_log_nothing_of_tokens(loss_type):
     def run(prompts, **options):
