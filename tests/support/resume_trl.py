@@ -3,7 +3,7 @@
 import tokenizers
 import torch
 import transformers
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from support.resume import dataset
 from support.resume_transformers import arguments, run
@@ -53,3 +53,15 @@ def train_dpo(job, launch):
         llama(), llama(), args=config, train_dataset=rows, processing_class=tokenizer()
     )
     return run(trainer, launch, first_tokens)
+
+
+def train_grpo(job, launch):
+    def reward(completion_ids, **_):
+        return [float(ids[0]) for ids in completion_ids]
+
+    rows = dataset(job).map(lambda row: {"prompt": str(row["row"])}, remove_columns="row")
+    sizes = {"num_generations": 2, "max_completion_length": 2}
+    sizes["per_device_train_batch_size"] = 2 * job.loader_options["batch_size"]
+    config = GRPOConfig(**options(job, launch) | sizes)
+    trainer = GRPOTrainer(llama(), reward, config, train_dataset=rows, processing_class=tokenizer())
+    return run(trainer, launch, lambda inputs: [row["prompt"] for row in inputs])

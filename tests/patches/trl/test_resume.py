@@ -4,7 +4,8 @@ import pytest
 
 import shimkit
 from support.resume import Job, assert_resumes, assert_survives_kills
-from support.resume_trl import train_dpo, train_sft
+from support.resume_trl import train_dpo, train_grpo, train_sft
+from support.trl_trainers import RELEASE
 
 
 def test_sft_has_the_right_rows_by_default():
@@ -16,6 +17,12 @@ def test_sft_has_the_right_rows_by_default():
 def test_the_same_weights_with_exact_resume(train):
     shimkit.enable("exact-resume")
     assert_resumes(train, Job("shuffle", accumulation=4), weights=True)
+
+
+@pytest.mark.skipif(RELEASE < (1,), reason="GRPO refuses a stream")
+def test_grpo_has_the_same_prompts_and_weights_with_exact_resume():
+    shimkit.enable("exact-resume")
+    assert_resumes(train_grpo, Job(accumulation=4), weights=True)
 
 
 def test_a_killed_job(tmp_path):
