@@ -141,7 +141,11 @@ def _log_what_was_observed(
     if (run := _run_of(self)) and run.read_totals and "loss" in logs:
         _, absent, steps = run.read_totals()
         if absent >= steps:
-            del logs["loss"]
+            # A subclass may read its dict again, with the loss and with what upstream adds.
+            observed = {name: value for name, value in logs.items() if name != "loss"}
+            result = upstream(self, observed, *args, **kwargs)
+            logs.update(observed)
+            return result
     elif run and run.steps_at_start is not None and {"train_loss", "total_flos"} <= logs.keys():
         steps = self.state.global_step - run.steps_at_start
         if absent := run.before_log + float(run.since_log):

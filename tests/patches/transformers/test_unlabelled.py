@@ -213,6 +213,21 @@ def test_a_subclass_with_its_own_loss_or_logging_logs_as_before(trainer_class):
     assert logged() == expected
 
 
+def test_a_subclass_may_read_its_logs_again_after_a_step_without_labels():
+    seen = []
+
+    class ReadsAgain(transformers.Trainer):
+        def log(self, logs, *args, **kwargs):
+            super().log(logs, *args, **kwargs)
+            if "learning_rate" in logs:
+                seen.append((logs["epoch"], "loss" in logs))
+
+    trainer = tiny_llama.trainer([0, UNLABELLED], ReadsAgain, logging_steps=1)
+    trainer.train()
+    assert seen == [(0.5, True), (1, True)]
+    assert "loss" not in trainer.state.log_history[1]
+
+
 class DoesNotDetach(transformers.Trainer):
     def training_step(self, model, inputs, num_items_in_batch=None):
         loss = self.compute_loss(model, inputs)
