@@ -27,6 +27,7 @@ class Position(TypedDict, total=False):
     state: State
     skip: int
     epoch: int
+    has_left_pass: bool
     padding: list[Any]
     order: Any
     random: State

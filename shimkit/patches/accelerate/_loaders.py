@@ -14,6 +14,7 @@ class Progress:
     epoch: int | None = None  # That of the pass which the state describes.
     padding: list[Any] | None = None  # The tensors from which the dispatcher pads the last batch.
     has_read: bool = False
+    has_left_pass: bool = False  # The loop over that pass has run to its end.
     epoch_is_from_checkpoint: bool = False
 
 

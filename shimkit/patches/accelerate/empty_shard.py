@@ -93,9 +93,7 @@ def _backward(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
 
 @PATCH.wraps("accelerate.accelerator", "Accelerator.prepare_model")
 def _prepare_model(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
-    loop_monitor(
-        _reporter()
-    )  # Ahead of DDP's first collective, so that all ranks then have a note.
+    loop_monitor(_reporter())  # Ahead of DDP's first collective, so all ranks have a note.
     return upstream(self, *args, **kwargs)
 
 

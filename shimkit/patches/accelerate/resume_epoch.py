@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from shimkit._streams.loader_passes import NO_PEEK, follow_resumed_passes, resume_from
+from shimkit._streams.loader_passes import NO_PEEK, follow_resumed_passes, resume_from, streams_in
 from shimkit._streams.loader_state import FINISHED, Position, is_loader_state, stream_epoch_in
 from shimkit.patches.accelerate._loaders import MODULE, is_dispatched, is_stateful, progress_of
 from shimkit.patching import Patch, Seen, Upstream, Window
@@ -33,6 +33,7 @@ def take_over_the_state(upstream: Upstream, self: Any, state_dict: Any) -> None:
     progress = progress_of(self)
     if not progress.epoch_is_from_checkpoint:
         progress.epoch, progress.padding = stream_epoch_in(state_dict), None
+        progress.has_left_pass = False
     if progress.epoch is not None:
         epoch = progress.epoch + state_dict[FINISHED]
         self.iteration = epoch if progress.has_read else max(epoch, self.iteration)
@@ -61,11 +62,7 @@ def finish_the_saved_epoch(upstream: Upstream, self: Any) -> Iterator[Any]:
 
 
 def _batches(upstream: Upstream, loader: Any) -> Iterator[Any]:
-    progress, loaded = progress_of(loader), loader.base_dataloader.next_iter_state
-    # Behind a dispatcher, only rank 0's state tells the epoch, and the ranks must not disagree.
-    all_know = progress.epoch_is_from_checkpoint or not is_dispatched(loader)
-    if loaded and loaded.get(FINISHED) and all_know and loader.iteration == progress.epoch:
-        # Right for a loop that re-enters the saved epoch, but a warm start looks just the same.
+    if _has_nothing_left(loader):
         logging.getLogger("shimkit").warning(
             "the loaded state is from the end of epoch %d, so this pass is empty. To read that "
             "epoch again, do not load the loader's state, or set SHIMKIT_DISABLE=%s.",
@@ -74,8 +71,21 @@ def _batches(upstream: Upstream, loader: Any) -> Iterator[Any]:
         )
         loader.iteration += 1
         return
-    progress.epoch, progress.has_read = loader.iteration, True
+    progress = progress_of(loader)
+    progress.epoch, progress.has_read, progress.has_left_pass = loader.iteration, True, False
     yield from upstream(loader)
+    progress.has_left_pass = True
+
+
+def _has_nothing_left(loader: Any) -> bool:
+    """Say whether the loop re-enters the saved epoch, after a save at that epoch's end."""
+    progress, loaded = progress_of(loader), loader.base_dataloader.next_iter_state
+    # Behind a dispatcher, only rank 0's state tells the epoch, and the ranks must not disagree.
+    all_know = progress.epoch_is_from_checkpoint or not is_dispatched(loader)
+    if not (loaded and loaded.get(FINISHED) and all_know and loader.iteration == progress.epoch):
+        return False
+    # A save from after the loop may be for a warm start, so do as upstream: only a stream is empty.
+    return not progress.has_left_pass or bool(streams_in(loader.dataset))
 
 
 @PATCH.reproducer

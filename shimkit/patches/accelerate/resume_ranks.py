@@ -92,6 +92,8 @@ def _position(loader: Any) -> Position:
     position = Position(state=loader.state_dict(), skip=0)
     if progress.epoch is not None:
         position["epoch"] = progress.epoch
+    if progress.has_left_pass:
+        position["has_left_pass"] = True
     if progress.padding:
         position["padding"] = [tensor.cpu().clone() for tensor in progress.padding]
     return position
@@ -140,6 +142,7 @@ def load_own_position(upstream: Upstream, self: Any, state_dict: Any) -> None:
     )
     if "epoch" in position:
         progress.epoch, progress.padding = position["epoch"], position.get("padding")
+        progress.has_left_pass = position.get("has_left_pass", False)
         progress.epoch_is_from_checkpoint = True
     upstream(self, position["state"])
     return None

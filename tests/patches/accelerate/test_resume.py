@@ -1,4 +1,6 @@
 import itertools
+import os
+from unittest import mock
 
 import accelerate
 import pytest
@@ -7,8 +9,9 @@ from packaging.version import Version
 from torch.utils.data import DataLoader
 
 import shimkit
-from support.patches import assert_three_ways
+from support.patches import assert_three_ways, switched
 from support.resume import (
+    BATCHES,
     Job,
     Launch,
     assert_does_no_harm,
@@ -91,10 +94,10 @@ def test_a_shuffle_says_what_it_loses(tmp_path):
     assert "exact-resume" in warning
 
 
-def prepared():
-    config = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
+def prepared(data="plain", **options):
+    config = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True, **options)
     accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
-    return accelerator, accelerator.prepare(DataLoader(dataset(Job("plain")), batch_size=4))
+    return accelerator, accelerator.prepare(DataLoader(dataset(Job(data)), batch_size=4))
 
 
 def rows(batches, count=None):
@@ -127,6 +130,23 @@ def test_rolling_back_to_an_earlier_epoch():
         assert [rows(loader), rows(loader)] == rest
 
     on_ranks(Job(), job)
+
+
+@pytest.mark.parametrize("data", ["table", "stateful", "plain"])
+def test_going_back_to_an_epoch_whose_loop_had_ended_is_as_without_shimkit(data):
+    def job():
+        accelerator, loader = prepared(data, dispatch_batches=False)
+        rows(loader)
+        accelerator.save_state("saved")
+        accelerator, loader = prepared(data, dispatch_batches=False)
+        with mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):
+            accelerator.load_state("saved")
+        loader.set_epoch(0)
+        return len([batch for batch in loader if batch])  # Old releases yield None for no batch.
+
+    with switched(off=["accelerate-resume-*"]):
+        upstream, _ = on_ranks(Job(), job)
+    assert on_ranks(Job(), job)[0] == upstream == [0 if data == "plain" else BATCHES]
 
 
 def test_epochs_that_are_cut_short_start_at_the_beginning():
