@@ -1,6 +1,5 @@
 """Puts every rank's position into the one checkpoint of a Lightning or Fabric job."""
 
-from collections.abc import Callable
 from typing import Any
 
 from shimkit._streams.loader_state import (
@@ -12,24 +11,7 @@ from shimkit._streams.loader_state import (
     with_positions,
 )
 from shimkit._streams.pipeline import State
-from shimkit._streams.rank_positions import gather_positions
-from shimkit.patching import Patch, Upstream
-
-TRAINER = ("lightning.pytorch", "pytorch_lightning")
-FABRIC = ("lightning.fabric", "lightning_fabric")
-
-
-def wraps_in(
-    packages: tuple[str, ...], patch: Patch, module: str, attribute: str, **order: Any
-) -> Callable[[Upstream], Upstream]:
-    """Like `patch.wraps`, for a function that is published in several packages."""
-
-    def declare(fix: Upstream) -> Upstream:
-        for package in packages:
-            patch.wraps(f"{package}.{module}", attribute, **order)(fix)
-        return fix
-
-    return declare
+from shimkit._streams.rank_positions import Exchange
 
 
 def training_loaders(fit_loop: Any) -> list[Any]:
@@ -46,12 +28,12 @@ def loaders_with_states(fit_loop: Any, states: list[Any]) -> dict[int, Any]:
     return {i: x for i, (x, state) in pairs if is_stateful_loader(x) and is_loader_state(state)}
 
 
-def state_for_all_ranks(loader: Any, state: State, own: Position, job: Any) -> State:
-    """Call on all ranks. `job` is the trainer or the Fabric object."""
-    positions = gather_positions(own, job.global_rank, job.world_size)
-    return with_positions(state, layout_of(loader, job.world_size), positions)
+def state_for_all_ranks(loader: Any, state: State, own: Position, exchange: Exchange) -> State:
+    """Call on all ranks."""
+    return with_positions(state, layout_of(loader, exchange.world_size), exchange.gather(own))
 
 
 def own_position(loader: Any, state: State, job: Any) -> Position:
+    """`job` is the trainer or the Fabric object."""
     layout = layout_of(loader, job.world_size)
     return position_to_load(state, job.global_rank, layout, is_shared=False)

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from shimkit.patches.lightning._results import RESULTS, wraps_in_both_packages
+from shimkit.patches.lightning._packages import RESULTS, TRAINER, wraps_in
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
@@ -17,7 +17,7 @@ PATCH = Patch(
 )
 
 
-@wraps_in_both_packages(PATCH, RESULTS, "_ResultMetric.update")
+@wraps_in(TRAINER, PATCH, RESULTS, "_ResultMetric.update")
 def _skip_batches_without_rows(upstream: Upstream, self: Any, value: Any, batch_size: Any) -> Any:
     if not (self.is_tensor and self.meta.on_epoch and self.meta.is_mean_reduction):
         return upstream(self, value, batch_size)

@@ -5,8 +5,9 @@ epoch has ended, that code checks the rank's next collective against what the pe
 """
 
 import contextlib
+import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from shimkit._shards.message import STREAM_CAUSES, STREAM_REMEDIES, Reporter
 from shimkit._shards.monitor import Monitor, monitored_run
 from shimkit._shards.notes import Phase
 from shimkit._shards.verdict import SPIN_PASSES
+from shimkit.patches.lightning._packages import TRAINER, wraps_in
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
@@ -60,17 +62,7 @@ class _Run:
 
 
 _runs: dict[int, _Run] = {}  # By the id of the trainer.
-
-
-def _wraps(
-    module: str, attribute: str, *, optional: bool = False
-) -> Callable[[Upstream], Upstream]:
-    def declare(fix: Upstream) -> Upstream:
-        for package in ("lightning.pytorch", "pytorch_lightning"):
-            PATCH.wraps(f"{package}.{module}", attribute, optional=optional)(fix)
-        return fix
-
-    return declare
+_wraps = functools.partial(wraps_in, TRAINER, PATCH)
 
 
 @contextlib.contextmanager
@@ -271,33 +263,10 @@ def _end_evaluation(run: _Run, trainer: Any) -> None:
 
 @PATCH.reproducer
 def _reproduce() -> Seen:
-    from importlib import import_module, util
+    from shimkit._rigs.lightning_model import fit_on_two_ranks
+    from shimkit._rigs.ranks import results_of
 
-    import torch
-
-    from shimkit._rigs.ranks import results_of, run_ranks
-
-    pl = import_module("lightning.pytorch" if util.find_spec("lightning") else "pytorch_lightning")
-
-    class Model(pl.LightningModule):  # type: ignore[name-defined,misc]
-        def __init__(self) -> None:
-            super().__init__()
-            self.layer = torch.nn.Linear(1, 1)
-
-        def training_step(self, batch: Any) -> Any:
-            return self.layer(batch).sum()
-
-        def configure_optimizers(self) -> Any:
-            return torch.optim.SGD(self.parameters(), lr=0.1)
-
-    def fit(rank: int) -> Any:
-        trainer = pl.Trainer(
-            accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, barebones=True
-        )
-        trainer.fit(Model(), iter(()))
-        return trainer.current_epoch, trainer.global_step
-
-    outcomes = run_ranks(fit)
+    outcomes = fit_on_two_ranks([], [], max_epochs=3)
     if all(outcome.error == "EmptyShardError" for outcome in outcomes):
         return Seen(False, "an empty stream on 2 ranks: EmptyShardError")
     if results_of(outcomes) != [(3, 0), (3, 0)]:

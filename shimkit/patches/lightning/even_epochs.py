@@ -4,13 +4,14 @@ The ranks agree on the training loaders' lengths, and vote on each batch (`_shar
 The vote is below Lightning's prefetch, so all ranks agree on which batch is the last.
 """
 
+import functools
 import math
-from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
 from shimkit._shards.collectives import has_peers
 from shimkit._shards.lockstep import all_have_a_batch, mark_finished, shortest_length
+from shimkit.patches.lightning._packages import TRAINER, wraps_in
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
@@ -29,15 +30,7 @@ PATCH = Patch(
 
 _voting_loops: WeakSet[Any] = WeakSet()
 _setting_up: list[Any] = []
-
-
-def _wraps(module: str, attribute: str) -> Callable[[Upstream], Upstream]:
-    def declare(fix: Upstream) -> Upstream:
-        for package in ("lightning.pytorch", "pytorch_lightning"):
-            PATCH.wraps(f"{package}.{module}", attribute)(fix)
-        return fix
-
-    return declare
+_wraps = functools.partial(wraps_in, TRAINER, PATCH)
 
 
 @_wraps("loops.fit_loop", "_FitLoop.setup_data")
@@ -89,33 +82,11 @@ def _fetch(upstream: Upstream, self: Any) -> Any:
 
 @PATCH.reproducer
 def _reproduce() -> Seen:
-    from importlib import import_module, util
+    from shimkit._rigs.lightning_model import fit_on_two_ranks
+    from shimkit._rigs.ranks import results_of
 
-    import torch
-
-    from shimkit._rigs.ranks import results_of, run_ranks
-
-    pl = import_module("lightning.pytorch" if util.find_spec("lightning") else "pytorch_lightning")
-
-    class Model(pl.LightningModule):  # type: ignore[name-defined,misc]
-        def __init__(self) -> None:
-            super().__init__()
-            self.weight = torch.nn.Parameter(torch.ones(1))
-
-        def training_step(self, batch: Any) -> Any:
-            return (self.weight * batch).sum()
-
-        def configure_optimizers(self) -> Any:
-            return torch.optim.SGD(self.parameters(), lr=0.1)
-
-    def fit(rank: int) -> Any:
-        trainer = pl.Trainer(
-            accelerator="cpu", devices=2, strategy="ddp", max_steps=4, barebones=True
-        )
-        trainer.fit(Model(), torch.ones(4 - 2 * rank, 1))
-        return trainer.current_epoch
-
-    epochs = results_of(run_ranks(fit))
+    outcomes = fit_on_two_ranks([1.0] * 4, [1.0] * 2, max_steps=4)
+    epochs = [epoch for epoch, _ in results_of(outcomes)]
     if epochs not in ([1, 2], [2, 2]):
         raise RuntimeError(f"neither the fault nor the cure: {epochs}")
     text = f"with 4 and 2 batches, the ranks have done {epochs[0]} and {epochs[1]} epochs at step 4"

@@ -13,13 +13,10 @@ from shimkit._streams.loader_state import (
 )
 from shimkit._streams.pipeline import State
 from shimkit._streams.random_state import keeping_torch_generator
+from shimkit._streams.rank_positions import Exchange, exchanging_positions
 from shimkit.patches.lightning import resume_order, resume_random
-from shimkit.patches.lightning._positions import (
-    FABRIC,
-    own_position,
-    state_for_all_ranks,
-    wraps_in,
-)
+from shimkit.patches.lightning._packages import FABRIC, wraps_in
+from shimkit.patches.lightning._positions import own_position, state_for_all_ranks
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
@@ -69,6 +66,11 @@ def _without_lockstep(value: Any) -> Any:
 def save_all_positions(
     upstream: Upstream, self: Any, path: Any, state: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    with exchanging_positions(self.global_rank, self.world_size) as exchange:
+        return upstream(self, path, _with_all_positions(state, self, exchange), *args, **kwargs)
+
+
+def _with_all_positions(state: Any, fabric: Any, exchange: Exchange) -> Any:
     for name, loader in _loaders_in(state).items():
         if position := pending_position(loader):
             with keeping_torch_generator():
@@ -80,9 +82,9 @@ def save_all_positions(
         else:
             continue
         position = resume_order.with_order(position, loader)
-        position = resume_random.with_random_state(position, self)
-        state = state | {name: _Saved(state_for_all_ranks(loader, own, position, self))}
-    return upstream(self, path, state, *args, **kwargs)
+        position = resume_random.with_random_state(position, fabric)
+        state = state | {name: _Saved(state_for_all_ranks(loader, own, position, exchange))}
+    return state
 
 
 @wraps_in(FABRIC, PATCH, "fabric", "Fabric.load")

@@ -18,7 +18,8 @@ from shimkit._streams.loader_passes import (
 )
 from shimkit._streams.loader_state import FINISHED, Position, workers_in
 from shimkit._streams.pipeline import is_a
-from shimkit.patches.lightning._positions import TRAINER, loaders_with_states, wraps_in
+from shimkit.patches.lightning._packages import TRAINER, wraps_in
+from shimkit.patches.lightning._positions import loaders_with_states
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(

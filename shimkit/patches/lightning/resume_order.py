@@ -11,7 +11,7 @@ from typing import Any
 from shimkit._streams.loader_state import Position
 from shimkit._streams.pipeline import is_a
 from shimkit._streams.side_table import SideTable
-from shimkit.patches.lightning._positions import FABRIC, wraps_in
+from shimkit.patches.lightning._packages import FABRIC, wraps_in
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(

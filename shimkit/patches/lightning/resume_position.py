@@ -8,14 +8,14 @@ from weakref import WeakKeyDictionary
 from shimkit._streams.loader_passes import NO_PEEK, follow_resumed_passes, resume_from
 from shimkit._streams.loader_snapshots import Snapshot, Snapshots
 from shimkit._streams.loader_state import KEY, Position, is_loader_state, is_stateful_loader
+from shimkit._streams.rank_positions import Exchange, exchanging_positions
 from shimkit.patches.lightning import resume_order, resume_random
+from shimkit.patches.lightning._packages import TRAINER, wraps_in
 from shimkit.patches.lightning._positions import (
-    TRAINER,
     loaders_with_states,
     own_position,
     state_for_all_ranks,
     training_loaders,
-    wraps_in,
 )
 from shimkit.patching import Patch, Seen, Upstream, Window
 
@@ -46,7 +46,7 @@ class _Fetches:
 
 
 _fetches: WeakKeyDictionary[Any, _Fetches] = WeakKeyDictionary()
-_saving: set[int] = set()  # By the id of the trainer.
+_saving: dict[int, Exchange] = {}  # By the id of the trainer.
 
 
 @wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop._load_combined_loader_states")
@@ -84,18 +84,19 @@ def _fetches_ahead(fetcher: Any) -> bool:
 
 @wraps_in(TRAINER, PATCH, "trainer.trainer", "Trainer.save_checkpoint")
 def note_that_all_ranks_save(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
-    _saving.add(id(self))
-    try:
-        return upstream(self, *args, **kwargs)
-    finally:
-        _saving.discard(id(self))
+    with exchanging_positions(self.global_rank, self.world_size) as exchange:
+        _saving[id(self)] = exchange
+        try:
+            return upstream(self, *args, **kwargs)
+        finally:
+            _saving.pop(id(self), None)
 
 
 @wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.on_save_checkpoint")
 def save_all_positions(upstream: Upstream, self: Any) -> Any:
     saved, trainer = upstream(self), self.trainer
-    if id(trainer) not in _saving:  # Someone wants this rank's checkpoint as a dict.
-        return saved
+    if (exchange := _saving.get(id(trainer))) is None:
+        return saved  # Someone wants this rank's checkpoint as a dict.
     states = saved.get("combined_loader", [])
     for index, loader in loaders_with_states(self, states).items():
         if KEY not in states[index]:  # Otherwise it is a loaded state that is yet to be used.
@@ -104,7 +105,7 @@ def save_all_positions(upstream: Upstream, self: Any) -> Any:
                 position = position | {"state": states[index] | position["state"]}
             position = resume_order.with_order(position, loader)
             position = resume_random.with_random_state(position, trainer)
-            states[index] = state_for_all_ranks(loader, states[index], position, trainer)
+            states[index] = state_for_all_ranks(loader, states[index], position, exchange)
     return saved
 
 

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from shimkit._streams.loader_state import Position, is_loader_state, saved_position
 from shimkit._streams.pipeline import State
 from shimkit._streams.random_state import capture_random_state, restore_random_state
-from shimkit.patches.lightning._positions import TRAINER, wraps_in
+from shimkit.patches.lightning._packages import TRAINER, wraps_in
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shimkit.patches.lightning._results import RESULTS, wraps_in_both_packages
+from shimkit.patches.lightning._packages import RESULTS, TRAINER, wraps_in
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
@@ -17,7 +17,7 @@ PATCH = Patch(
 )
 
 
-@wraps_in_both_packages(PATCH, RESULTS, "_ResultMetric.compute")
+@wraps_in(TRAINER, PATCH, RESULTS, "_ResultMetric.compute")
 def _average_the_count_exactly(upstream: Upstream, self: Any) -> Any:
     sync = self.meta.sync
     if not (self.is_tensor and self.meta.is_mean_reduction and sync.should) or sync.rank_zero_only:

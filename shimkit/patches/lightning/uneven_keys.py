@@ -12,7 +12,7 @@ from typing import Any
 from shimkit._shards.monitor import innermost
 from shimkit.patches.lightning import _logged_keys
 from shimkit.patches.lightning._logged_keys import Agreement
-from shimkit.patches.lightning._results import wraps_in_both_packages
+from shimkit.patches.lightning._packages import TRAINER, wraps_in
 from shimkit.patches.lightning.synced_mean import PATCH as SYNCED_MEAN
 from shimkit.patching import Patch, Seen, Upstream, Window
 
@@ -28,7 +28,7 @@ PATCH = Patch(
     needs=("torch",),
 )
 
-_wraps = functools.partial(wraps_in_both_packages, PATCH)
+_wraps = functools.partial(wraps_in, TRAINER, PATCH)
 _LOOP = "loops.evaluation_loop"
 # The guard must see our gathers as part of the evaluation, and of none of its steps.
 _GUARD = ("lightning-empty-shard",)

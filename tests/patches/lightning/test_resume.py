@@ -1,16 +1,20 @@
+import time
 from pathlib import Path
 from unittest import mock
 
+import lightning
 import pytest
 import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shimkit
 from shimkit._rigs.ranks import results_of, run_ranks
-from shimkit._streams.rank_positions import gather_positions
+from shimkit._streams.rank_positions import exchanging_positions
 from support.patches import assert_three_ways
 from support.resume import (
     Job,
     Launch,
+    Stateful,
     assert_does_no_harm,
     assert_resumes,
     assert_survives_kills,
@@ -20,6 +24,8 @@ from support.resume import (
 )
 from support.resume_lightning import train, train_with_fabric
 from support.resume_samples import assert_samples_resume
+
+EXCHANGE = "shimkit._streams.rank_positions"
 
 
 @pytest.mark.parametrize(
@@ -150,25 +156,55 @@ def test_epochs_that_limit_train_batches_cuts_short(habits):
     assert_resumes(limited, Job(habits=habits), weights=False)
 
 
-def test_a_rank_that_saves_alone_after_an_exception_still_writes(tmp_path):
+def gathered(position, rank):
+    with exchanging_positions(rank, 2) as exchange:
+        positions = exchange.gather(position)
+        torch.distributed.barrier()
+    return positions
+
+
+def test_a_rank_that_saves_alone_after_an_exception_still_writes():
     def job(rank):
         if rank == 1:
-            return None
+            return torch.distributed.barrier()
         try:
             raise KeyboardInterrupt
         except KeyboardInterrupt:
             with pytest.warns(shimkit.ShimkitWarning, match=r"Ranks \[1\] did not join"):
-                return gather_positions({"skip": 1}, rank, 2)
+                return gathered({"skip": 1}, rank)
 
-    with mock.patch("shimkit._streams.rank_positions._WAIT_SECONDS_AFTER_ERROR", 0):
+    with mock.patch(f"{EXCHANGE}._SHORT_WAIT_SECONDS", 0):
         assert results_of(run_ranks(job))[0] == {0: {"skip": 1}}
+
+
+@pytest.mark.filterwarnings("ignore::shimkit.ShimkitWarning")
+@pytest.mark.parametrize("alone", [0, 1])
+def test_a_save_by_one_rank_leaves_the_next_one_whole(alone):
+    def job(rank):
+        fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+        fabric.launch()
+        saved, resumed = (StatefulDataLoader(Stateful(rank, 2)) for _ in range(2))
+        batches = iter(saved)
+        next(batches)
+        with mock.patch(f"{EXCHANGE}._WAIT_SECONDS", 0):
+            fabric.save("alone.ckpt", {"loader": saved}) if rank == alone else fabric.barrier()
+        for _ in range(1 + rank):
+            next(batches)
+        fabric.barrier()
+        time.sleep(0.2 * rank)  # So that rank 0 looks before rank 1 has sent anything new.
+        fabric.save("all.ckpt", {"loader": saved})
+        fabric.load("all.ckpt", {"loader": resumed})
+        return int(next(iter(resumed))["row"])
+
+    with mock.patch(f"{EXCHANGE}._SHORT_WAIT_SECONDS", 60):
+        assert results_of(run_ranks(job)) == [4, 7]
 
 
 def test_a_large_position_arrives_and_leaves_no_keys():
     def job(rank):
         store = torch.distributed.distributed_c10d._get_default_store()
-        positions = gather_positions({"state": bytes(9 << 20) * rank}, rank, 2)
-        return len(positions[1]["state"]), rank or store.check(["shimkit/at/0/1/0"])
+        positions = gathered({"state": bytes(9 << 20) * rank}, rank)
+        return len(positions[1]["state"]), store.check(["shimkit/at/0/1/0"])
 
     assert results_of(run_ranks(job))[0] == (9 << 20, False)
 
