@@ -1,6 +1,7 @@
 """Interleaved runs and their ratio, so that a busy machine slows both sides alike."""
 
 import gc
+import math
 import os
 import statistics
 import subprocess
@@ -8,6 +9,20 @@ import time
 from collections.abc import Callable, Sequence
 
 Cost = Callable[[], float]
+
+
+class Median(float):
+    """`margin` is half the width of its 95% confidence interval."""
+
+    margin: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Median":
+        ordered, median = sorted(values), cls(statistics.median(values))
+        # How many values lie below the true median is binomial, whatever their distribution.
+        beyond = max(math.floor(len(values) / 2 - 0.98 * math.sqrt(len(values))) - 1, 0)
+        median.margin = (ordered[-1 - beyond] - ordered[beyond]) / 2
+        return median
 
 
 def ratio(ours: Cost, theirs: Cost, rounds: int) -> float:
@@ -18,7 +33,7 @@ def ratio(ours: Cost, theirs: Cost, rounds: int) -> float:
         order = (ours, theirs) if index % 2 else (theirs, ours)
         cost = {side: side() for side in order}
         ratios.append(cost[ours] / cost[theirs])
-    return statistics.median(ratios)
+    return Median.of(ratios)
 
 
 def cpu_time(work: Callable[[], object]) -> float:
@@ -70,4 +85,5 @@ def defaults() -> str:
 
 
 def report(measure: str, value: float, goal: str = "") -> None:
-    print(f"{measure:<64}{value:>8.3f}  {goal}".rstrip(), flush=True)
+    margin = f"+-{value.margin:.3f}" if isinstance(value, Median) else ""
+    print(f"{measure:<64}{value:>8.3f} {margin:<8} {goal}".rstrip(), flush=True)

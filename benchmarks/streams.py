@@ -13,7 +13,7 @@ from datasets.iterable_dataset import ArrowExamplesIterable
 from packaging.version import Version
 
 import shimkit
-from measure import Cost, cpu_time, defaults, process_cost, ratio, report, switching
+from measure import Cost, Median, cpu_time, defaults, process_cost, ratio, report, switching
 
 BUFFER, SHARD = 1000, 1000
 ROWS_IN_A_SMALL_SHARD, SLICE = 10, 2500
@@ -64,7 +64,7 @@ def speed(source: str, step: str) -> None:
     # Pipelines differ a hundredfold in speed: give each run about a fifth of a second.
     rows = SHARD * min(max(round(0.2 * 3 / cost(3 * SHARD)), 3), 100)
     costs = switching(EXACT if "shuffle" in step else defaults(), lambda: cost(rows))
-    report(f"Rows per second: {source}, {step}", 1 / ratio(*costs, rounds=31), goal)
+    report(f"Rows per second: {source}, {step}", ratio(costs[1], costs[0], rounds=31), goal)
 
 
 def many_shards(step: str, shards: int) -> None:
@@ -87,7 +87,7 @@ def many_shards(step: str, shards: int) -> None:
         return sum(cost for _, cost in turns) / sum(cost for cost, _ in turns)
 
     speeds = [speed_of_a_whole_pass() for _ in range(15 if shards <= 1000 else 5)]
-    report(f"Rows per second: {shards:,} shards, {step}", statistics.median(speeds), ">= 0.95")
+    report(f"Rows per second: {shards:,} shards, {step}", Median.of(speeds), ">= 0.95")
 
 
 def resume(position: int) -> None:

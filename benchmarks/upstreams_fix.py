@@ -30,7 +30,7 @@ def main(faulty: str, fixed: str) -> None:
             ("4.8.4 with shimkit", reading(faulty, step, "import shimkit")),
             ("5.0.1 without", reading(fixed, step)),
         ):
-            report(f"Rows per second, {step}: {name}, against 4.8.4", 1 / ratio(cost, unpatched, 5))
+            report(f"Rows per second, {step}: {name}, against 4.8.4", ratio(unpatched, cost, 5))
 
 
 if __name__ == "__main__":
