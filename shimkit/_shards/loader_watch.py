@@ -167,9 +167,7 @@ class LoaderWatch:
             return
         try:
             _look_at_peers(monitor)
-        except (
-            ShimkitWarning
-        ) as error:  # Strict, but a generator that is being closed cannot raise.
+        except ShimkitWarning as error:  # Strict, but a generator being closed cannot raise.
             logging.getLogger("shimkit").error("%s", error)
 
     def _end_empty_pass(self, monitor: Monitor | None, epoch: int, *, resumed: bool) -> None:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from shimkit._verify.deadline import NoRowInTime, deadline
 from shimkit._verify.errors import CannotVerifyError
@@ -12,12 +12,13 @@ from shimkit._verify.progress import Progress
 from shimkit._verify.reader import Batch, Reader, rows_of
 
 
-class Reading(NamedTuple):
+@dataclass(frozen=True)
+class Reading:
     batches: list[Batch]
     is_whole: bool  # False if the budget or the timeout ended it.
     has_stalled: bool = False
 
-    @property
+    @functools.cached_property
     def rows(self) -> list[bytes]:
         return rows_of(self.batches)
 

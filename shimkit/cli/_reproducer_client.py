@@ -50,11 +50,13 @@ class _Server:
         self.is_idle = True
         self._scratch = Path(tempfile.mkdtemp(prefix="shimkit-"))
         self._log = self._scratch / "output.log"
+        environment = _environment(str(self._scratch))
+        self._cache = environment["HF_HOME"]
         with self._log.open("ab") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", _SERVER, str(self._scratch), *preload],
                 cwd=self._scratch,
-                env=_environment(str(self._scratch)),
+                env=environment,
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -78,7 +80,7 @@ class _Server:
         last_line = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
         # Nothing that one run has logged or cached may reach the next.
         self._log.write_bytes(b"")
-        shutil.rmtree(_environment(str(self._scratch))["HF_HOME"], ignore_errors=True)
+        shutil.rmtree(self._cache, ignore_errors=True)
         if (folder / "report").exists():
             return Run(*json.loads((folder / "report").read_text()))
         code = status.read_text() if self.is_idle else self._process.returncode

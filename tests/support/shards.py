@@ -180,6 +180,14 @@ def assert_follows_the_rule(job, ranks=2, *, must_raise):
     return False
 
 
+def assert_drift_gets_one_warning(job, trainer, steps):
+    seen = observe(job)
+    assert seen.results == [steps, steps]
+    (warning,) = seen.warnings
+    assert warning.startswith(f"{trainer}: uneven shard on rank 1 of 2")
+    assert "different epochs" in str(completed(strictly(job))[1])
+
+
 def assert_same_when_unguarded(function):
     def seeded(rank):
         random.seed(0)

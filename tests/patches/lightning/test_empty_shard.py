@@ -372,11 +372,7 @@ def drifting(rank):
 
 
 def test_ranks_that_drift_get_one_warning():
-    seen = observe(drifting)
-    assert seen.results == [12, 12]
-    (warning,) = seen.warnings
-    assert warning.startswith(f"{NAME}: uneven shard on rank 1 of 2")
-    assert "different epochs" in str(completed(shards.strictly(drifting))[1])
+    shards.assert_drift_gets_one_warning(drifting, NAME, steps=12)
 
 
 def random_job(seed):
