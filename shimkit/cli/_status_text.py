@@ -86,9 +86,10 @@ def _protection(rows: list[_Row], *, is_complete: bool) -> tuple[str, str]:
         "switched off": sum(row.record.state == "disabled" for row in rows),
         "not for this release": sum(MAY_BE_THERE in row.record.reason for row in rows),
     }
-    notes = [f"{_count(warnings, 'more patch' if cures else 'patch')} only to warn"] * bool(
-        warnings
+    warn = (
+        f"{_count(warnings, 'more patch' if cures else 'patch')} only warn{'s' * (warnings == 1)}"
     )
+    notes = [warn] if warnings else []
     notes += [f"{number} {gap}" for gap, number in gaps.items() if number]
     notes += ["some patches could not be loaded"] * (not is_complete)
     detail = "".join(f"; {note}" for note in notes)
@@ -163,7 +164,7 @@ def _advice(rows: list[_Row], *, has_failures: bool, show_all: bool) -> Iterator
             text = f"Upgrading {library.name} to {release} would {also}retire {named(retired)}."
             yield fill(text + _checkpoint_caution(library, own[0].record.version, release), "- ")
     if unfixed := [row for row in needed if not row.patch.window.fixed]:
-        yield fill(f"No upgrade retires {named(unfixed)}.", "- ")
+        yield fill(f"No release yet has the fix for {named(unfixed)}.", "- ")
 
 
 def _checkpoint_caution(library: Library, installed: str | None, release: str) -> str:

@@ -33,7 +33,7 @@ def test_it_leads_with_protection_and_the_one_switch_for_more(toy):
         "",
         "Resuming  protected by 1 patch",
         "          SHIMKIT_ENABLE=exact-resume would add 1 patch",
-        "Rows      no default cure applies; 1 patch only to warn",
+        "Rows      no default cure applies; 1 patch only warns",
         "Shards    no known fault in what is installed",
         "Metrics   no known fault in what is installed",
     ]
@@ -50,7 +50,7 @@ def test_the_full_list_has_each_symptom_and_the_upgrades_that_retire_patches(toy
     assert lines[lines.index("  toy-fix: pending; fixed in 2.0") + 1].strip() == "Wrong."
     assert lines[-2:] == [
         "- Upgrading toy to 2.0 would retire toy-fix.",
-        "- No upgrade retires toy-extra.",
+        "- No release yet has the fix for toy-extra.",
     ]
 
 
