@@ -24,7 +24,7 @@ class Cut(NamedTuple):
     @classmethod
     def of(cls, step: Any) -> "Cut":
         below = step.ex_iterable
-        shards = frozenset(map(_describe, shards_of(below)))
+        shards = _shared(frozenset(map(_describe, shards_of(below))))
         return cls(step.n, shards, frozenset(map(_describe_step, steps(below))))
 
     def is_or_has(self, other: "Cut") -> bool:
@@ -32,6 +32,12 @@ class Cut(NamedTuple):
         if not (other.shards < self.shards and other.steps <= self.steps):
             return other == self
         return any(abs(other.n - self.n / parts) < 1 for parts in range(2, len(self.shards) + 1))
+
+
+@functools.lru_cache(maxsize=16)
+def _shared(shards: frozenset[Hashable]) -> frozenset[Hashable]:
+    """A job may cut one stream at a thousand places, and the stream have 25,000 shards."""
+    return shards
 
 
 class Selection(NamedTuple):

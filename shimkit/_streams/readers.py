@@ -22,12 +22,14 @@ def streams_in(dataset: Any, depth: int = _WRAPPERS_DEEP) -> list[Any]:
     module = sys.modules.get(MODULE)
     if module is None or not is_a(dataset, "IterableDataset"):  # torch's class has that name too.
         return []
-    if isinstance(dataset, module.IterableDataset):
-        return [dataset] if hasattr(dataset, "_distributed") else []  # A subclass may be a shell.
+    # A subclass may be a shell around the real stream.
+    if isinstance(dataset, module.IterableDataset) and hasattr(dataset, "_distributed"):
+        return [dataset]
     held = []
     for value in getattr(dataset, "__dict__", {}).values() if depth else ():
-        items = value.values() if type(value) is dict else value
-        if type(value) not in (dict, list, tuple):
+        is_dict = type(value) is dict or is_a(value, "IterableDatasetDict")
+        items = value.values() if is_dict else value
+        if not is_dict and type(value) not in (list, tuple):
             held.append(value)
         elif is_a(next(iter(items), None), "IterableDataset"):  # And not a million rows.
             held.extend(items)

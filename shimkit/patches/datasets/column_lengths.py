@@ -51,9 +51,9 @@ class _CheckedMap:
 def _check(step: Any, is_dropped: Callable[[str], bool], inputs: _Batch, outputs: Any) -> Any:
     removed = step.remove_columns or ()
     made = [name for name in outputs or () if name not in removed] or list(outputs or ())
-    if not made:
+    rows = len(outputs[made[0]]) if made else 0
+    if not rows:  # A batch that is dropped whole pairs nothing.
         return outputs
-    rows = len(outputs[made[0]])
     kept = {name: column for name, column in inputs.items() if name not in removed}
     lengths = {name: len(column) for name, column in kept.items() if name not in outputs}
     wrong = {name: length for name, length in lengths.items() if length != rows}

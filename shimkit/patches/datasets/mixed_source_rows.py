@@ -39,7 +39,8 @@ def keep_reading_rows(make_pipeline: Callable[[], Any], this_pass: Pass) -> Any:
 
 
 def _is_mixed(step: Any) -> bool:
-    return not step.iter_arrow and any(each.iter_arrow for each in steps(step))
+    # The input of a user's own step may be anything.
+    return not step.iter_arrow and any(getattr(each, "iter_arrow", None) for each in steps(step))
 
 
 def _has_tables_of_one_row(step: Any) -> bool:

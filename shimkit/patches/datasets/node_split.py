@@ -40,6 +40,8 @@ def split_whole_rounds(upstream: Upstream, self: Any) -> Any:
                     "ranks' positions do not match. Start the data over: do not load their states."
                 )
             tables = [table for _, table in group]
+            if batcher.batch_size == 1:  # This rank keeps one, and the others may have other types.
+                tables = [tables[min(self.offset, len(tables) - 1)]] * len(tables)
             yield group[0][0], pyarrow.concat_tables(tables, promote_options="permissive")
 
     shortest = batcher.batch_size if batcher.drop_last_batch else 1

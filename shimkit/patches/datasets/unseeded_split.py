@@ -1,3 +1,4 @@
+import contextlib
 import os
 from typing import Any, NamedTuple
 
@@ -45,7 +46,8 @@ def note_shuffle(
         # Up to 4.5.0, the order of the shards is the dataset's business, and a mix forgets it.
         reorders = not (hasattr(self, "_shuffling") or keeps_shard_order(below))
         remedy = "dataset.shuffle(seed=42)"
-        _note(shuffled, "shuffle", remedy, reorders_shards=reorders and below.num_shards > 1)
+        with contextlib.suppress(NotImplementedError):  # A source that no node split can take.
+            _note(shuffled, "shuffle", remedy, reorders_shards=reorders and below.num_shards > 1)
     return shuffled
 
 
