@@ -38,7 +38,13 @@ CUTS = st.lists(
 
 # Each resume forks the workers anew, so for them the same kinds of cut are in one chain.
 CHAINS_WITH_WORKERS = [(0, 2, 1, 0, 5, END)]
-reference = functools.cache(Pipeline.reference)
+
+
+@functools.cache
+def references():
+    """All under one switch, which takes as long as a few reads."""
+    with only(ROW_PATCHES):
+        return {pipeline: pipeline.reference() for pipeline in GRID}
 
 
 def assert_exact(pipeline, whole, patch_ids, chains):
@@ -50,7 +56,7 @@ def assert_exact(pipeline, whole, patch_ids, chains):
 
 @pytest.mark.parametrize("pipeline", GRID, ids=str)
 def test_grid(pipeline):
-    whole = reference(pipeline)
+    whole = references()[pipeline]
     if whole is None:
         pytest.skip("this release cannot run the pipeline even once")
     chains = CHAINS_WITH_WORKERS if pipeline.consumer[-1].isdigit() else CHAINS
@@ -59,7 +65,7 @@ def test_grid(pipeline):
 
 def test_the_release_can_run_most_of_the_grid():
     direct = [pipeline for pipeline in GRID if pipeline.consumer == "direct"]
-    assert sum(reference(pipeline) is not None for pipeline in direct) > 0.9 * len(direct)
+    assert sum(references()[pipeline] is not None for pipeline in direct) > 0.9 * len(direct)
 
 
 @settings(max_examples=80)
