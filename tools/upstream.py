@@ -17,6 +17,8 @@ def finding(patch: Patch, record: Record, result: Result) -> tuple[bool, str]:
         if record.state == "fixed-upstream" and patch.window.fixed:
             return False, f"fixed since {patch.window.fixed}"
         return True, "fixed upstream: close this window"
+    if result.verdict == "skipped" and record.state in ("fixed-upstream", "not-affected"):
+        return False, result.reason
     if result.verdict != "fixed":
         return True, f"{result.verdict}: {result.reason} (off: {result.off}; on: {result.on})"
     if is_newer(record.version, patch.library.tested):

@@ -71,7 +71,7 @@ def check(
         with contextlib.closing(Reproducers(list(dict.fromkeys(preload)), timeout)) as reproducers:
             for record, result in own.items():
                 on_start(record)
-                yield result or _run_off_and_on(record.id, reproducers)
+                yield result or _run_off_and_on(record, reproducers)
 
 
 def _without_running(record: Record, patch: Patch | None) -> Result | None:
@@ -92,9 +92,12 @@ def _is_installed(module: str) -> bool:
     return importlib.util.find_spec(module.partition(".")[0]) is not None
 
 
-def _run_off_and_on(patch_id: str, reproducers: Reproducers) -> Result:
-    off, on = reproducers.run(patch_id, on=False), reproducers.run(patch_id, on=True)
-    if "error" in (off.outcome, on.outcome):
+def _run_off_and_on(record: Record, reproducers: Reproducers) -> Result:
+    off, on = reproducers.run(record.id, on=False), reproducers.run(record.id, on=True)
+    if record.state == "fixed-upstream" and off.outcome == on.outcome == "error":
+        # The patch stays out, and later releases are free to drop what its reproducer calls.
+        verdict, reason = "skipped", "fixed upstream, and the reproducer does not run here"
+    elif "error" in (off.outcome, on.outcome):
         verdict, reason = "broken", "the reproducer could not tell"
     elif on.outcome == "fault":
         verdict, reason = "broken", "the fault shows with the patch on"
@@ -102,7 +105,7 @@ def _run_off_and_on(patch_id: str, reproducers: Reproducers) -> Result:
         verdict, reason = "fixed", "the fault shows with the patch off, and is gone with it on"
     else:
         verdict, reason = "not-needed", "the fault does not show here"
-    return Result(patch_id, verdict, reason, off.saw, on.saw)
+    return Result(record.id, verdict, reason, off.saw, on.saw)
 
 
 def _show(result: Result) -> None:

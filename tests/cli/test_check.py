@@ -45,6 +45,14 @@ def test_a_fixed_release_does_not_need_the_patch(toy):
     assert check(toy)["verdict"] == "not-needed"
 
 
+def test_a_fixed_release_may_drop_what_the_reproducer_calls(toy):
+    toy.release("2.0")
+    toy.write("toy/core.py", "")
+    result = check(toy)
+    assert result["verdict"] == "skipped"
+    assert "AttributeError" in result["off"]
+
+
 @pytest.mark.parametrize(
     ("lines", "saw"),
     [
