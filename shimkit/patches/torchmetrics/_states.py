@@ -1,9 +1,6 @@
 """Describes a metric's states, and gives a rank placeholders for the tensors that it lacks."""
 
-import inspect
 from typing import Any, NamedTuple
-
-_REDUCTIONS = "torchmetrics.utilities.data"
 
 
 class Layout(NamedTuple):
@@ -40,25 +37,6 @@ def holds_a_tensor(metric: Any) -> bool:
     states = [getattr(metric, name) for name in metric._reductions]
     apply_to_collection(states, torch.Tensor, nested.append)
     return bool(nested)
-
-
-def is_declared_to_hold_tensors(metric: Any) -> bool:
-    """Say whether the peers of a rank whose lists are all empty can be trusted to hold tensors."""
-    import torch
-
-    for name, reduction in metric._reductions.items():
-        # All of torchmetrics' own reductions, such as "cat", take nothing but tensors.
-        if reduction is torch.cat or getattr(reduction, "__module__", "") == _REDUCTIONS:
-            return True
-        for owner in type(metric).__mro__:
-            if "Tensor" in str(inspect.get_annotations(owner).get(name)):
-                return True
-    # Its wrappers, and the base class, have no states of their own.
-    return any(
-        owner.__module__.startswith("torchmetrics.")
-        and not owner.__module__.startswith(("torchmetrics.metric", "torchmetrics.wrappers"))
-        for owner in type(metric).__mro__
-    )
 
 
 def gather_counts(metric: Any) -> list[int]:
@@ -117,7 +95,7 @@ def add_placeholders(metric: Any, ranks: list[dict[str, Any]], device: Any) -> d
 def unstack(metric: Any) -> None:
     """Give the only rank's tensors the shape they have in one process.
 
-    Upstream stacks those that have no reduction, and not every metric copes with a stack of one.
+    Upstream stacks those that have no reduction, and not all its own metrics cope with one row.
     """
     for name, tensors in tensors_of(metric).items():
         if metric._reductions[name] is None and tensors and getattr(metric, name) is tensors[0]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shimkit.patches.torchmetrics import _states
+from shimkit.patches.torchmetrics._declarations import is_built_in, is_declared_to_hold_tensors
 from shimkit.patches.torchmetrics._peers import Peers
 from shimkit.patching import Patch, Seen, Upstream, Window, warn_once
 
@@ -50,19 +51,19 @@ def _leave_out_what_is_absent(
         return [gathered[rank] for rank in real_on.get(id(tensor), range(len(gathered)))]
 
     upstream(self, gather_what_is_real, process_group)
-    if sum(map(bool, layouts)) == 1:
+    if sum(map(bool, layouts)) == 1 and is_built_in(self):
         _states.unstack(self)
 
 
 def _do_all_ranks_meet(metric: Any) -> bool:
     """Upstream gathers only tensors, so one rank alone may compute a metric that has none."""
-    if _states.holds_a_tensor(metric):
+    if not metric._reductions:
+        return False
+    if _states.holds_a_tensor(metric) or is_declared_to_hold_tensors(metric):
         return True
     states = [getattr(metric, name) for name in metric._reductions]
-    if not states or not all(isinstance(state, list) and not state for state in states):
+    if not all(isinstance(state, list) and not state for state in states):
         return False
-    if _states.is_declared_to_hold_tensors(metric):
-        return True
     warn_once(
         f"{type(metric).__name__} has no data on this rank, and does not say whether its list "
         "states hold tensors. If they do, the other ranks will hang in compute(). To cure that, "

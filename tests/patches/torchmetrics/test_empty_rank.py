@@ -46,7 +46,6 @@ class Collects(Metric):
     """A user's metric with one list state."""
 
     full_state_update = False
-    rows: list[torch.Tensor]
 
     def __init__(self, reduction, **options):
         super().__init__(**options)

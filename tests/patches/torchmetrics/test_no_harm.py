@@ -1,11 +1,14 @@
 """Programs that work without the patch give the same with it, on real Gloo processes."""
 
 import warnings
+from importlib.metadata import version
 
 import pytest
 import torch
 import torch.distributed as dist
+from packaging.version import Version
 from torchmetrics import CatMetric, MeanMetric, Metric
+from torchmetrics.utilities.data import dim_zero_cat
 
 from shimkit import ShimkitWarning
 from shimkit._rigs.ranks import results_of, run_ranks
@@ -69,6 +72,109 @@ def test_an_empty_rank_that_cannot_tell_says_how_to_declare_tensors():
             return Keeps().compute()
 
     assert on_two_ranks(rank) == [[], []]
+
+
+@pytest.mark.parametrize("join", ["dim_zero_cat", "cat", "stack"])
+def test_a_list_that_compute_concatenates_needs_no_annotation(join):
+    class Concatenates(Keeps):
+        def compute(self):
+            return dim_zero_cat(self.items)
+
+    class Cats(Keeps):
+        def compute(self):
+            return torch.cat(self.items, dim=0) if self.items else None
+
+    class Stacks(Keeps):
+        def compute(self):
+            return torch.stack(self.items)[0]
+
+    class Derived({"dim_zero_cat": Concatenates, "cat": Cats, "stack": Stacks}[join]):
+        pass
+
+    def rank(index):
+        metric = Derived()
+        if index == 0:
+            metric.update(torch.tensor([1, 2]))
+        return metric.compute().tolist()
+
+    assert on_two_ranks(rank) == [[1, 2]] * 2
+
+
+@pytest.mark.parametrize("computing", [0, 1], ids=["full", "empty"])
+def test_a_list_of_numbers_that_compute_converts_is_never_gathered(computing):
+    class Converts(Keeps):
+        def compute(self):
+            # Not torch.stack(self.items), as they are numbers.
+            return torch.stack([torch.tensor(each) for each in [0, *self.items]]).sum().item()
+
+    def rank(index):
+        metric = Converts()
+        if index == 0:
+            metric.update(1, 2)
+        return metric.compute() if index == computing else None
+
+    assert same_with_and_without(rank)[computing] == [3, 0][computing]
+
+
+def test_a_list_that_compute_concatenates_only_after_a_check_may_hold_strings():
+    class Either(Keeps):
+        def compute(self):
+            return torch.cat(self.items) if torch.is_tensor(self.items[0]) else self.items
+
+    def rank(index):
+        metric = Either()
+        metric.update("a")
+        return None if index else metric.compute()
+
+    assert same_with_and_without(rank) == [["a"], None]
+
+
+def test_a_rank_that_holds_only_strings_beside_an_empty_cat_state():
+    class Mistakes(Keeps):
+        def __init__(self):
+            super().__init__()
+            self.add_state("scores", [], dist_reduce_fx="cat")
+
+        def update(self, name, *scores):
+            self.items.append(name)
+            self.scores.extend(scores)
+
+        def compute(self):
+            return self.items, self.scores.tolist()
+
+    def rank(index):
+        metric = Mistakes()
+        metric.update("ab"[index], *[torch.tensor([0.5])] * index)
+        return metric.compute()
+
+    wanted = [(["a"], [0.5]), (["b"], [0.5])]
+    if Version(version("torchmetrics")) >= Version("1.4"):  # Before, torchmetrics itself hangs.
+        with switched(off=["all"]):
+            assert on_two_ranks(rank) == wanted
+    assert on_two_ranks(rank) == wanted
+
+
+def test_an_unreduced_tensor_of_your_own_is_always_stacked():
+    class Counts(Metric):
+        full_state_update = False
+
+        def __init__(self):
+            super().__init__()
+            self.add_state("counts", torch.zeros(3), dist_reduce_fx=None)
+
+        def update(self, counts):
+            self.counts += counts
+
+        def compute(self):
+            return self.counts.sum(0).tolist()  # Over the ranks.
+
+    def rank(index):
+        metric = Counts()
+        if index == 0:
+            metric.update(torch.tensor([1, 2, 3]))
+        return metric.compute()
+
+    assert same_with_and_without(rank) == [[1, 2, 3]] * 2
 
 
 def test_undeclared_lists_of_tensors_may_still_differ_in_length():
