@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakValueDictionary
 
 from shimkit._shards.collectives import rank_and_world_size
 from shimkit._shards.message import Reporter
@@ -19,7 +19,8 @@ class _Reading:
     streak: Streak = field(default_factory=Streak)
 
 
-_readings: WeakKeyDictionary[Any, _Reading] = WeakKeyDictionary()
+# By the dataset's id, as a subclass may not be hashable. Its open iterators share the entry.
+_readings: WeakValueDictionary[int, _Reading] = WeakValueDictionary()
 
 
 def remember_rank(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> None:
@@ -30,7 +31,8 @@ def remember_rank(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> N
 
 
 def count_samples(upstream: Upstream, self: Any) -> Iterator[Any]:
-    reading = _readings[self] = _Reading()
+    reading = _readings.setdefault(id(self), _Reading())
+    reading.streak = Streak()
     is_resumed = self._sample_idx or getattr(self._data, "_starting_state_dict", None)
     for sample in upstream(self):
         reading.samples += 1
@@ -41,7 +43,7 @@ def count_samples(upstream: Upstream, self: Any) -> Iterator[Any]:
 
 def stop_spinning(upstream: Upstream, self: Any) -> Any:
     """Runs as each pass begins."""
-    if self.infinite and (reading := _readings.get(self)):
+    if self.infinite and (reading := _readings.get(id(self))):
         # A tiny shard takes several passes to fill one sample, so a growing buffer is progress.
         buffer = getattr(self, "_inputs_buffer", None) or getattr(self, "_token_buffer", ())
         epoch = getattr(self._data, "epoch", getattr(self, "_epoch", reading.passes))
@@ -49,7 +51,10 @@ def stop_spinning(upstream: Upstream, self: Any) -> Any:
         streak = reading.streak
         streak.begin_pass(epoch, (reading.samples, len(buffer)))
         # A table keeps its rows, so only its first pass, after a resume, can differ from the rest.
-        if streak.is_hopeless() or (streak.passes >= 2 and hasattr(self._data, "__len__")):
+        # A subclass may pick other rows in each.
+        is_built_in = type(self).__module__.startswith("torchtitan.")
+        is_table = is_built_in and hasattr(self._data, "__len__")
+        if streak.is_hopeless() or (streak.passes >= 2 and is_table):
             reader = _worker() or "This data-parallel rank"
             detail = f"{reader} got no sample from {streak.passes} passes in a row."
             raise _reporter(self).error(streak.first_epoch, detail)

@@ -1,6 +1,6 @@
 from typing import Any
 
-from shimkit._streams.loader_passes import advance_epoch
+from shimkit._streams.loader_passes import advance_epoch, is_stream
 from shimkit.patches.torchtitan._datasets import TEXT_DATASETS
 from shimkit.patching import Patch, Seen, Upstream, Window
 
@@ -18,7 +18,7 @@ PATCH = Patch(
 
 
 def take_the_epoch(upstream: Upstream, self: Any, state_dict: dict[str, Any]) -> Any:
-    if epoch := (state_dict.get("data") or {}).get("epoch"):
+    if is_stream(self._data) and (epoch := (state_dict.get("data") or {}).get("epoch")):
         advance_epoch(self._data, epoch)
     return upstream(self, state_dict)
 

@@ -22,6 +22,9 @@ def copy_the_buffers(upstream: Upstream, self: Any) -> dict[str, Any]:
 
 for _module, _dataset in TEXT_DATASETS:
     PATCH.wraps(_module, f"{_dataset}.state_dict")(copy_the_buffers)
+PATCH.wraps("torchtitan.hf_datasets.text_datasets", "ChatDataset.state_dict", optional=True)(
+    copy_the_buffers
+)
 
 
 @PATCH.reproducer

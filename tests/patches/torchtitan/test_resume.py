@@ -1,14 +1,22 @@
 """The loader on each release. `test_whole_job.py` has the trainer."""
 
+import copy
 import importlib.metadata
 import itertools
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 from packaging.version import Version
 
-from shimkit._rigs.torchtitan_loader import build_loader, import_loader, write_files
+from shimkit._rigs.torchtitan_loader import (
+    Bytes,
+    build_loader,
+    import_loader,
+    text_module,
+    write_files,
+)
 from support.patches import assert_stays_out, assert_three_ways, switched
 
 RELEASE = Version(importlib.metadata.version("torchtitan"))
@@ -81,3 +89,24 @@ if Version("0.3") > RELEASE:  # Later releases save other buffers.
             resumed.load_state_dict(torch.load(sample, weights_only=True))
             assert torch.initial_seed() == 12
             assert take(resumed, 5) == take(build(), 8)[3:]
+
+
+if Version("0.3") <= RELEASE and USES_TORCHDATA:
+
+    def test_reading_on_leaves_the_state_of_a_chat_dataset_alone():
+        def messages(row):
+            return [{"role": "user", "content": "q"}, {"role": "assistant", "content": row["text"]}]
+
+        def is_left_alone():
+            rows = datasets.Dataset.from_dict({"text": list("abcdefgh")})
+            dataset = text_module().ChatDataset(rows, Bytes(), messages, 8)
+            samples = iter(dataset)
+            next(samples)
+            state = dataset.state_dict()
+            taken = copy.deepcopy(state)
+            next(samples)
+            return state == taken
+
+        with switched(off=["torchtitan-state-buffers"]):
+            assert not is_left_alone()
+        assert is_left_alone()
