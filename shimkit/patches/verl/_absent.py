@@ -13,6 +13,10 @@ def is_absent(value: object) -> bool:
     return isinstance(value, float) and value != value and struct.pack(">d", value) == _BYTES
 
 
+def is_sum(value: Any) -> bool:
+    return hasattr(value, "aggregation") and value.aggregation.name == "SUM"
+
+
 def all_absent(metrics: dict[str, Any]) -> dict[str, Any]:
     """Return the metrics of a batch that held only padding: the same keys, nothing observed."""
     return {key: _absent(value) for key, value in metrics.items()}

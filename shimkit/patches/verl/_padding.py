@@ -7,6 +7,18 @@ def flat(mask: Any) -> Any:
     return mask.values() if mask.is_nested else mask
 
 
+def rows_with_tokens(mask: Any) -> Any:
+    """Return a flag for each row. No row can be picked from a nested tensor, so there all count."""
+    return mask.values().new_ones(mask.size(0)).bool() if mask.is_nested else mask.any(-1).bool()
+
+
+def only_rows(batch: Any, rows: Any) -> Any:
+    """Return some rows of a `DataProto`, without the columns that a mask cannot index."""
+    tensors = [key for key, value in batch.batch.items() if not getattr(value, "is_nested", False)]
+    arrays = [key for key, value in batch.non_tensor_batch.items() if hasattr(value, "shape")]
+    return batch.select(tensors, arrays).select_idxs(rows)
+
+
 def with_one_token(mask: Any) -> Any:
     """Return an all-zero mask with one token set, so that upstream runs and names its metrics."""
     mask = mask.clone()

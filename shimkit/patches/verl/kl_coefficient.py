@@ -3,6 +3,7 @@
 from typing import Any
 
 from shimkit.patches.verl._absent import ABSENT
+from shimkit.patches.verl._padding import only_rows, rows_with_tokens
 from shimkit.patches.verl.metric_aggregation import PATCH as AGGREGATION
 from shimkit.patching import Patch, Seen, Upstream, Window
 
@@ -25,12 +26,12 @@ def steer_by_real_rows(
     upstream: Upstream, data: Any, kl_ctrl: Any, *args: Any, **kwargs: Any
 ) -> Any:
     # This runs in the trainer, on the host.
-    real = data.batch["response_mask"].any(-1).bool()
+    real = rows_with_tokens(data.batch["response_mask"])
     if real.all():
         return upstream(data, kl_ctrl, *args, **kwargs)
     data, metrics = upstream(data, _FrozenController(kl_ctrl.value), *args, **kwargs)
     if real.any():
-        _, metrics = upstream(data.select_idxs(real), kl_ctrl, *args, **kwargs)
+        _, metrics = upstream(only_rows(data, real), kl_ctrl, *args, **kwargs)
     elif AGGREGATION.is_applied:
         metrics["actor/reward_kl_penalty"] = ABSENT
     return data, metrics

@@ -3,7 +3,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shimkit._metrics.host_copy import start_host_copy
-from shimkit.patches.verl._absent import all_absent
+from shimkit.patches.verl._absent import all_absent, is_sum
 from shimkit.patches.verl._padding import flat
 from shimkit.patches.verl.metric_aggregation import PATCH as AGGREGATION
 from shimkit.patching import Patch, Seen, Upstream, Window
@@ -35,8 +35,11 @@ def observe_nothing(
 @PATCH.wraps(_ALGORITHMS, "compute_policy_loss_vanilla")
 @PATCH.wraps(_ALGORITHMS, "compute_policy_loss_reinforce")
 def observe_nothing_after_rejection(upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
-    mask = args[3] if len(args) > 3 else kwargs["response_mask"]
-    return _absent_without_tokens(functools.partial(upstream, *args, **kwargs), mask)
+    run = functools.partial(upstream, *args, **kwargs)
+    policy_loss = getattr(kwargs.get("config"), "policy_loss", None)
+    if getattr(policy_loss, "loss_mode", None) != "bypass_mode" or "response_mask" not in kwargs:
+        return run()  # The caller is a user's own loss, which may go on to compute with a metric.
+    return _absent_without_tokens(run, kwargs["response_mask"])
 
 
 def _absent_without_tokens(run_loss: Callable[[], Any], mask: Any) -> Any:
@@ -46,7 +49,10 @@ def _absent_without_tokens(run_loss: Callable[[], Any], mask: Any) -> Any:
     surely_has_tokens = start_host_copy(has_tokens)
     loss, metrics = run_loss()
     # Only a micro-batch that seems to be padding pays for asking the device.
-    return loss, metrics if surely_has_tokens() or has_tokens else all_absent(metrics)
+    if surely_has_tokens() or has_tokens:
+        return loss, metrics
+    # A sum is not diluted, and a user's own loss may have a term that needs no token.
+    return loss, all_absent(metrics) | {key: sums for key, sums in metrics.items() if is_sum(sums)}
 
 
 @PATCH.reproducer

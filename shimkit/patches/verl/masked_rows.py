@@ -2,7 +2,7 @@ from typing import Any
 
 from shimkit._metrics.host_copy import start_host_copy
 from shimkit.patches.verl._absent import all_absent
-from shimkit.patches.verl._padding import with_one_token
+from shimkit.patches.verl._padding import only_rows, rows_with_tokens, with_one_token
 from shimkit.patches.verl._rollout import CORRECT, MODULE, NORMALISE, named_options
 from shimkit.patches.verl.metric_aggregation import PATCH as AGGREGATION
 from shimkit.patching import Patch, Seen, Upstream, Window
@@ -26,7 +26,7 @@ def correction_metrics(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    tensors, real = (old_log_prob, rollout_log_prob, response_mask), response_mask.any(-1).bool()
+    tensors, real = (old_log_prob, rollout_log_prob, response_mask), rows_with_tokens(response_mask)
     all_real = start_host_copy(real.all())
     weights, mask, metrics = upstream(*tensors, *args, **kwargs)
     if not all_real() and real.any():
@@ -39,7 +39,7 @@ def correction_metrics(
 def off_policy_metrics(
     upstream: Upstream, old_log_prob: Any, rollout_log_prob: Any, response_mask: Any
 ) -> Any:
-    tensors, real = (old_log_prob, rollout_log_prob, response_mask), response_mask.any(-1).bool()
+    tensors, real = (old_log_prob, rollout_log_prob, response_mask), rows_with_tokens(response_mask)
     all_real = start_host_copy(real.all())
     try:
         metrics = upstream(*tensors)
@@ -54,10 +54,10 @@ def off_policy_metrics(
 def variance_metrics(upstream: Upstream, batch: Any, *args: Any, **kwargs: Any) -> Any:
     metrics = upstream(batch, *args, **kwargs)
     # This runs in the trainer, on the host. Without its inputs, upstream returns nothing.
-    if not metrics or (real := batch.batch["response_mask"].any(-1).bool()).all():
+    if not metrics or (real := rows_with_tokens(batch.batch["response_mask"])).all():
         return metrics
     if real.any():
-        return upstream(batch.select_idxs(real), *args, **kwargs)
+        return upstream(only_rows(batch, real), *args, **kwargs)
     return all_absent(metrics) if AGGREGATION.is_applied else metrics
 
 

@@ -88,8 +88,12 @@ def _sub_steps_with_tokens(aggregator: Any, metric_name: str, values: Any) -> li
 
 def _has_gaps(values: Any) -> bool:
     leaves = list(_leaves(values))
-    lengths = {len(value) if isinstance(value, list | tuple) else None for value in values}
+    lengths = {len(value) if _is_a_row(value) else None for value in values}
     return not leaves or len(lengths) > 1 or any(map(is_absent, leaves))
+
+
+def _is_a_row(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
 def _leaves(values: Any) -> Iterator[Any]:

@@ -18,7 +18,7 @@ PATCH = Patch(
     needs=("hydra", "torchdata"),
 )
 
-# The loss of each validation batch since val/loss was last logged.
+# The loss of each validation batch since a loss was last logged.
 _losses: ContextVar[list[float] | None] = ContextVar("validation_losses", default=None)
 
 
@@ -29,8 +29,8 @@ def record_validation_losses(upstream: Upstream, self: Any) -> Any:
     infer_batch, is_own_attribute = client.infer_batch, "infer_batch" in vars(client)
     losses: list[float] = []
 
-    def infer_and_record(data: Any) -> Any:
-        output = infer_batch(data)
+    def infer_and_record(data: Any, *args: Any, **kwargs: Any) -> Any:
+        output = infer_batch(data, *args, **kwargs)
         result = output.get() if hasattr(output, "futures") else output
         if result is not None and "metrics" in result:
             loss = result["metrics"]["loss"]  # Over all ranks.
@@ -57,6 +57,8 @@ def average_real_batches(
         if len(real) < len(losses):
             data["val/loss"] = sum(real) / len(real) if real else math.nan
         losses.clear()
+    elif losses and "train/loss" in data:
+        losses.clear()  # A user's worker may infer during a training step, too.
     return upstream(self, data, *args, **kwargs)
 
 

@@ -1,6 +1,7 @@
 from contextvars import ContextVar
 from typing import Any
 
+from shimkit.patches.verl._absent import is_sum
 from shimkit.patches.verl._padding import has_no_tokens_anywhere
 from shimkit.patching import Patch, Seen, Upstream, Window
 
@@ -23,7 +24,9 @@ _empty_sums: ContextVar[list[set[str]] | None] = ContextVar("empty_sums", defaul
 def note_mini_batch(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
     output = upstream(self, *args, **kwargs)
     if (noted := _empty_sums.get()) is not None and output is not None:
-        is_empty = has_no_tokens_anywhere(args[0] if args else kwargs["data"])
+        data = args[0] if args else kwargs["data"]
+        # A user's own loss may have a term that needs no token.
+        is_empty = has_no_tokens_anywhere(data) and not abs(output["metrics"]["loss"]) > 0
         noted.append({"loss", "grad_norm", *_sums(output["metrics"])} if is_empty else set())
     return output
 
@@ -47,9 +50,7 @@ def leave_out_padding(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) 
 
 def _sums(metrics: dict[str, Any]) -> list[str]:
     firsts = {key: ranks[0] for key, ranks in metrics.items() if isinstance(ranks, list) and ranks}
-    return [
-        k for k, v in firsts.items() if hasattr(v, "aggregation") and v.aggregation.name == "SUM"
-    ]
+    return [key for key, first in firsts.items() if is_sum(first)]
 
 
 @PATCH.reproducer
