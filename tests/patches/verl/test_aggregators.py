@@ -5,14 +5,12 @@ import math
 import pickle
 
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from verl.trainer.ppo import metric_utils
 from verl.utils import metric
 
 from shimkit._rigs.verl_samples import PADDING, proto
 from shimkit.patches.verl._absent import ABSENT
-from support.patches import switched
 from support.verl_losses import RELEASE, Loss
 
 # Each one's first release, module and arguments. Ray is imported, and never started.
@@ -44,13 +42,14 @@ def sub_step(sample):
     return metrics | {key: data[key] for key in data if "advantages" in key}, 2 + sample
 
 
-@settings(max_examples=6)
-@given(order=st.permutations([0, 1, PADDING, PADDING]))
-def test_a_wholly_masked_sub_step_changes_no_mean_extremum_or_loss(aggregate, order):
-    with switched(off=["all"]):
-        expected = aggregate(*(sub_step(sample) for sample in order if sample != PADDING))
-    assert expected["actor/ppo_kl"] * expected["actor/pg_loss"]
-    assert aggregate(*map(sub_step, order)) == expected
+def test_a_wholly_masked_sub_step_changes_no_mean_extremum_or_loss(aggregate, unpatched_examples):
+    def without_padding(order):
+        return aggregate(*(sub_step(sample) for sample in order if sample != PADDING))
+
+    orders = st.permutations([0, 1, PADDING, PADDING])
+    for order, expected in unpatched_examples(orders, without_padding, count=6):
+        assert expected["actor/ppo_kl"] * expected["actor/pg_loss"]
+        assert aggregate(*map(sub_step, order)) == expected, order
 
 
 def test_with_only_masked_sub_steps_a_mean_is_nan_and_a_loss_zero(aggregate):

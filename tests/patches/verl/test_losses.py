@@ -7,7 +7,6 @@ import sys
 
 import pytest
 import torch
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from verl.trainer.ppo import core_algos
 from verl.utils import metric
@@ -33,11 +32,17 @@ from support.verl_losses import (
 ONE_OF_EACH = [*PLAIN, *(loss for loss in DISTILLATION[::9])]
 
 
+@pytest.mark.parametrize("nested", LAYOUTS if HAS_DISTILLATION else [])
+def test_unpatched_distillation_aborts_on_padding_in_every_mode(nested):
+    with switched(off=["verl-distillation-padding"]):
+        for loss in DISTILLATION:
+            with pytest.raises(RuntimeError, match="min"):
+                loss.accumulate([[PADDING]], nested)
+
+
 @pytest.mark.parametrize("nested", LAYOUTS)
 @pytest.mark.parametrize("loss", DISTILLATION, ids=repr)
 def test_distillation_trains_through_padding_in_every_mode(loss, nested):
-    with switched(off=["verl-distillation-padding"]), pytest.raises(RuntimeError, match="min"):
-        loss.accumulate([[PADDING]], nested)
     total, gradient, metrics = loss.accumulate([[PADDING]], nested)
     assert total == 0
     assert not any(gradient)
@@ -108,30 +113,28 @@ def real_and_padded(draw):
 
 
 @pytest.mark.parametrize("loss", ONE_OF_EACH, ids=repr)
-@settings(max_examples=6)
-@given(batches=real_and_padded(), nested=st.sampled_from(LAYOUTS))
-def test_padding_anywhere_changes_no_gradient_or_metric(loss, batches, nested):
-    with switched(off=["all"]):
-        expected = loss.accumulate(batches[0], nested)
-    assert loss.accumulate(batches[0], nested) == expected
-    for found, wanted in zip(loss.accumulate(batches[1], nested), expected, strict=True):
-        assert found == close_to(wanted)
+def test_padding_anywhere_changes_no_gradient_or_metric(loss, unpatched_examples):
+    cases = st.tuples(real_and_padded(), st.sampled_from(LAYOUTS))
+    examples = unpatched_examples(cases, lambda case: loss.accumulate(case[0][0], case[1]), count=6)
+    for ((real, padded), nested), expected in examples:
+        assert loss.accumulate(real, nested) == expected, (real, nested)
+        for found, wanted in zip(loss.accumulate(padded, nested), expected, strict=True):
+            assert found == close_to(wanted), (padded, nested)
 
 
 @pytest.mark.parametrize("advantages", [1, 0])
-@pytest.mark.parametrize("loss", ONE_OF_EACH, ids=repr)
-def test_a_real_micro_batch_gains_no_sync(loss, advantages):
-    def syncs():
+def test_a_real_micro_batch_gains_no_sync(advantages):
+    def syncs(loss):
         callback = loss.callback()
         inputs = loss.inputs(verl_samples.weights(), callback, [0, 1])
         inputs["data"]["advantages"].mul_(advantages)
         with Waits() as counted:
             callback(**inputs)
-        return counted.syncs
+        return loss, counted.syncs
 
     with switched(off=["all"]):
-        unpatched = syncs()
-    assert syncs() == unpatched
+        unpatched = list(map(syncs, ONE_OF_EACH))
+    assert list(map(syncs, ONE_OF_EACH)) == unpatched
 
 
 def test_a_real_nan_still_shows():

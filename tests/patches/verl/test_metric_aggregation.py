@@ -3,7 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from verl.utils import metric
 from verl.utils.metric import Metric
@@ -36,20 +36,19 @@ def test_a_mean_skips_absent_observations_on_any_rank(values):
     assert metric.reduce_metrics({"a": values})["a"] == expected
 
 
-@settings(max_examples=25)
-@given(
-    kind=st.sampled_from(["min", "max", "mean", "sum"]),
-    values=st.lists(NUMBERS | st.just(math.nan), min_size=6, max_size=6),
-)
-def test_without_gaps_results_are_bit_identical_and_a_real_nan_shows(kind, values):
-    def results():
+def test_without_gaps_results_are_bit_identical_and_a_real_nan_shows(unpatched_examples):
+    def results(case):
+        kind, values = case
         ranks = [observed(kind, values[rank::2]) for rank in (0, 1)]
         lists = {kind: values, "nested": [values[:3], values[3:]], "own": ranks[0]}
         return Metric.aggregate_dp(ranks), metric.reduce_metrics(lists)
 
-    with switched(off=["all"]):
-        expected = results()
-    assert repr(results()) == repr(expected)
+    cases = st.tuples(
+        st.sampled_from(["min", "max", "mean", "sum"]),
+        st.lists(NUMBERS | st.just(math.nan), min_size=6, max_size=6),
+    )
+    for case, expected in unpatched_examples(cases, results, count=25):
+        assert repr(results(case)) == repr(expected), case
 
 
 def test_a_real_nan_shows_beside_an_absent_observation():

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from verl.trainer.ppo import core_algos, metric_utils, ray_trainer, rollout_corr_helper
 from verl.utils.debug import metrics as debug
@@ -34,17 +33,18 @@ OF_TOKENS = {
 MIXED = st.lists(st.integers(PADDING, 3), min_size=1, max_size=6).filter(lambda s: max(s) >= 0)
 
 
+def real(samples):
+    return [sample for sample in samples if sample != PADDING]
+
+
 @pytest.mark.parametrize("name", [*OF_TOKENS, "debug"])
-@settings(max_examples=15)
-@given(samples=MIXED)
-def test_padding_rows_anywhere_change_nothing(name, samples):
+def test_padding_rows_anywhere_change_nothing(name, unpatched_examples):
     function = OF_TOKENS.get(name, lambda batch: debug.calculate_debug_metrics(batch))
-    real = [sample for sample in samples if sample != PADDING]
-    with switched(off=["all"]):
-        expected = function(proto(real))
-    assert expected
-    assert function(proto(real)) == expected
-    assert function(proto(samples)) == close_to(expected)
+    examples = unpatched_examples(MIXED, lambda rows: function(proto(real(rows))), count=15)
+    for samples, expected in examples:
+        assert expected
+        assert function(proto(real(samples))) == expected, samples
+        assert function(proto(samples)) == close_to(expected), samples
 
 
 @pytest.mark.parametrize("name", OF_TOKENS)
@@ -72,14 +72,13 @@ def penalised(samples):
     return controller.value, metrics, batch.batch["token_level_rewards"].tolist()
 
 
-@settings(max_examples=15)
-@given(samples=MIXED)
-def test_padding_rows_move_neither_the_kl_coefficient_nor_a_reward(samples):
-    with switched(off=["all"]):
-        coefficient, metrics, _ = penalised([sample for sample in samples if sample != PADDING])
-        rewards = penalised(samples)[2]
-    assert coefficient != 0.1
-    assert penalised(samples) == (coefficient, metrics, rewards)
+def test_padding_rows_move_neither_the_kl_coefficient_nor_a_reward(unpatched_examples):
+    def wanted(samples):
+        return *penalised(real(samples))[:2], penalised(samples)[2]
+
+    for samples, (coefficient, metrics, rewards) in unpatched_examples(MIXED, wanted, count=15):
+        assert coefficient != 0.1
+        assert penalised(samples) == (coefficient, metrics, rewards), samples
 
 
 def test_only_padding_leaves_the_kl_coefficient_as_it_was():
@@ -122,17 +121,16 @@ def test_data_metrics_when_all_is_masked_or_aborted():
     assert metrics["prompt_length/mean"] == PROMPT
 
 
-@settings(max_examples=15)
-@given(samples=MIXED)
-def test_rows_without_a_response_change_no_score_or_pace(samples):
+def test_rows_without_a_response_change_no_score_or_pace(unpatched_examples):
     def measured(batch):
         data = metric_utils.compute_data_metrics(batch)
         pace = metric_utils.compute_timing_metrics(batch, {"gen": 1.0})
         return {key: value for key, value in data.items() if key.startswith("critic/")} | pace
 
-    with switched(off=["all"]):
-        expected = measured(proto([sample for sample in samples if sample != PADDING]))
-    assert measured(aborted(samples, [s == PADDING for s in samples])) == close_to(expected)
+    examples = unpatched_examples(MIXED, lambda rows: measured(proto(real(rows))), count=15)
+    for samples, expected in examples:
+        found = measured(aborted(samples, [sample == PADDING for sample in samples]))
+        assert found == close_to(expected), samples
 
 
 def test_timing_without_responses_keeps_the_other_sections():
@@ -153,18 +151,17 @@ def test_debug_metrics_of_only_padding():
     assert all_nan(metrics.values())
 
 
-@settings(max_examples=10)
-@given(
-    rows=st.lists(st.tuples(st.sampled_from("ab"), st.sampled_from([None, 0.0, 1.0])), max_size=5)
-)
-def test_validation_skips_none(rows):
+def test_validation_skips_none(unpatched_examples):
     def summary(rows):
         uids, scores = [uid for uid, _ in rows], [score for _, score in rows]
         return metric_utils.process_validation_metrics("d" * len(rows), uids, {"score": scores})
 
-    with switched(off=["all"]):
-        expected = summary([row for row in rows if row[1] is not None])
-    assert summary(rows) == expected
+    def without_gaps(rows):
+        return summary([row for row in rows if row[1] is not None])
+
+    row = st.tuples(st.sampled_from("ab"), st.sampled_from([None, 0.0, 1.0]))
+    for rows, expected in unpatched_examples(st.lists(row, max_size=5), without_gaps, count=10):
+        assert summary(rows) == expected, rows
 
 
 def test_validation_votes_only_among_prompts_without_gaps():
