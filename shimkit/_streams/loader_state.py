@@ -96,8 +96,8 @@ def position_to_load(state: State, rank: int, layout: Layout, *, is_shared: bool
     saved: Layout = state[KEY]["layout"] if KEY in state else {}
     if changes := differences({"number of workers": workers_in(state)} | saved, layout):
         warn_once(
-            f"Since this checkpoint was saved, {changes}. A loader's position does not carry over "
-            "such a change: rows will be repeated or lost, or torchdata will refuse the state. "
+            f"Since this checkpoint was saved, {changes}. A loader's position may not carry over "
+            "such a change: rows may be repeated or lost, or torchdata may refuse the state. "
             "Resume with the old settings to go on exactly."
         )
     elif position is None and world_size > 1 and not is_shared and _is_inside_a_stream(state):

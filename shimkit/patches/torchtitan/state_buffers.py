@@ -16,15 +16,13 @@ PATCH = Patch(
 )
 
 
+@PATCH.wraps("torchtitan.hf_datasets.text_datasets", "ChatDataset.state_dict", optional=True)
 def copy_the_buffers(upstream: Upstream, self: Any) -> dict[str, Any]:
     return {key: list(v) if isinstance(v, list) else v for key, v in upstream(self).items()}
 
 
 for _module, _dataset in TEXT_DATASETS:
     PATCH.wraps(_module, f"{_dataset}.state_dict")(copy_the_buffers)
-PATCH.wraps("torchtitan.hf_datasets.text_datasets", "ChatDataset.state_dict", optional=True)(
-    copy_the_buffers
-)
 
 
 @PATCH.reproducer
