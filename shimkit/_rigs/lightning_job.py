@@ -1,7 +1,5 @@
 """Tiny Lightning and Fabric jobs over a stream of numbered rows, for the reproducers."""
 
-import importlib
-import importlib.util
 import itertools
 import os
 import tempfile
@@ -10,11 +8,11 @@ from typing import Any, NamedTuple
 import datasets
 import torch
 
+from shimkit._rigs.lightning_package import import_fabric, import_trainer
 from shimkit._rigs.ranks import results_of, run_ranks
 from shimkit._rigs.streams import loader, shimkit_warnings
 
-_IS_UNIFIED = importlib.util.find_spec("lightning") is not None
-_FABRIC = importlib.import_module("lightning.fabric" if _IS_UNIFIED else "lightning_fabric")
+_FABRIC = import_fabric()
 
 
 class Step(NamedTuple):
@@ -29,7 +27,7 @@ def _loader(rows: range, drop_below: int = 0) -> Any:
 
 def fit_and_resume(saved_at: int) -> list[list[Step]]:
     """Return the steps of a fit over two epochs of ten rows, and those of its resume."""
-    pl = importlib.import_module("lightning.pytorch" if _IS_UNIFIED else "pytorch_lightning")
+    pl = import_trainer()
 
     class Model(pl.LightningModule):  # type: ignore[name-defined,misc]
         def __init__(self) -> None:

@@ -3,9 +3,9 @@
 A batch maps each key to its rows' values. The module logs their mean, weighted by their number.
 """
 
-from importlib import import_module, util
 from typing import Any
 
+from shimkit._rigs.lightning_package import import_trainer
 from shimkit._rigs.ranks import results_of, run_ranks
 
 Batch = dict[str, list[float]]
@@ -38,7 +38,7 @@ def quiet_trainer(pl: Any, **changes: Any) -> Any:
 
 def validate_on_ranks(*batches_by_rank: list[Batch]) -> list[dict[str, float]]:
     """Return what `Trainer.validate` gives on each rank."""
-    pl = import_module("lightning.pytorch" if util.find_spec("lightning") else "pytorch_lightning")
+    pl = import_trainer()
 
     def validate(rank: int) -> Any:
         batches = iter(batches_by_rank[rank])

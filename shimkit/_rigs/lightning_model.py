@@ -1,16 +1,16 @@
 """A Lightning fit of a single weight, for the reproducers of the shard patches."""
 
-from importlib import import_module, util
 from typing import Any
 
 import torch
 
+from shimkit._rigs.lightning_package import import_trainer
 from shimkit._rigs.ranks import Outcome, run_ranks
 
 
 def fit_on_two_ranks(*batches_by_rank: list[float], **limits: int) -> list[Outcome]:
     """Each rank returns the epoch and the step that it has reached. An empty list is a stream."""
-    pl = import_module("lightning.pytorch" if util.find_spec("lightning") else "pytorch_lightning")
+    pl = import_trainer()
 
     class Model(pl.LightningModule):  # type: ignore[name-defined,misc]
         def __init__(self) -> None:

@@ -54,15 +54,12 @@ def _setup(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
 
 @PATCH.reproducer
 def _reproduce() -> Seen:
-    from importlib import import_module, util
-
     import torch
 
+    from shimkit._rigs.lightning_package import import_fabric
     from shimkit._rigs.ranks import is_stranded, run_ranks
 
-    package = import_module(
-        "lightning.fabric" if util.find_spec("lightning") else "lightning_fabric"
-    )
+    package = import_fabric()
 
     def train(rank: int) -> int:
         fabric = package.Fabric(accelerator="cpu", devices=2, strategy="ddp")
