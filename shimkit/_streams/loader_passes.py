@@ -11,6 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from shimkit._core.patch import Patch, Upstream
+from shimkit._streams.epochs import advance_epoch
 from shimkit._streams.loader_state import (
     FINISHED,
     LOADER_MODULE,
@@ -63,16 +64,6 @@ def pending_position(loader: Any) -> Position | None:
     """Return the position that was loaded, until a pass starts from it."""
     resume = _current_resume(loader)
     return resume.position if resume and resume.began_at is None else None
-
-
-def advance_epoch(stream: Any, epoch: int) -> None:
-    if epoch <= stream.epoch:
-        return
-    # set_epoch() adds a difference to memory that the workers share, so two would add it twice.
-    if hasattr(stream._epoch, "fill_"):
-        stream._epoch.fill_(epoch)
-    else:
-        stream.set_epoch(epoch)
 
 
 def is_stream(dataset: Any) -> bool:

@@ -1,6 +1,6 @@
 from typing import Any
 
-from shimkit._streams.loader_passes import advance_epoch
+from shimkit._streams.epochs import advance_epoch
 from shimkit._streams.pipeline import MODULE, State, at_start, fresh_state, since_oldest
 from shimkit.patching import Patch, Seen, Upstream
 
