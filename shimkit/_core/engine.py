@@ -11,7 +11,7 @@ from shimkit._core.errors import describe
 from shimkit._core.installed import Installed, find_copy
 from shimkit._core.patch import Patch
 from shimkit._core.rebinding import rebind
-from shimkit._core.registry import REGISTRY, Library
+from shimkit._core.registry import REGISTRY, Library, is_applied
 from shimkit._core.settings import DISABLE, is_disabled, is_strict, is_wanted, warn_during_import
 from shimkit._core.wrapping import Site, TargetMovedError
 
@@ -98,7 +98,7 @@ class Engine:
                 rebind(in_partials=late)
 
     def _settle_patch(self, patch: Patch, name: str) -> None:
-        if not is_wanted(patch):
+        if not _may_apply(patch):
             self._undo(patch)
         elif (patch, name) not in self._applied_modules:
             try:
@@ -120,7 +120,7 @@ class Engine:
 
     def _apply(self, patch: Patch, name: str) -> None:
         with self.lock:
-            if (patch, name) in self._applied_modules or not is_wanted(patch):
+            if (patch, name) in self._applied_modules or not _may_apply(patch):
                 return  # Another thread came first.
             is_new = not patch.is_applied
             sites = self._sites_of.setdefault(patch, [])
@@ -141,6 +141,13 @@ class Engine:
             patch.is_applied = bool(sites)
         if is_new and patch.is_applied:
             _logger.info("applied %s", patch.id)
+            for dependant in self._dependants_of(patch):
+                for module in dependant.modules:
+                    if module in self._modules and dependant.id not in self.failures:
+                        self._settle_patch(dependant, module)
+
+    def _dependants_of(self, patch: Patch) -> list[Patch]:
+        return [each for each in list(self._active) if patch.id in each.requires]
 
     def _site(self, name: str, attribute: str) -> Site:
         site = self._sites.get((name, attribute))
@@ -156,6 +163,10 @@ class Engine:
             for site in self._sites_of.pop(patch, []):
                 site.remove(patch.id)
             self._applied_modules -= {(patch, name) for name in patch.modules}
+            for step in list(patch.undo_steps.values()):
+                step()
+            for dependant in self._dependants_of(patch):
+                self._undo(dependant)
 
     def _fail(self, patch: Patch, error: Exception) -> None:
         self._undo(patch)
@@ -165,6 +176,10 @@ class Engine:
         if not is_strict():  # In strict mode, a second import must fail like the first.
             self.failures[patch.id] = reason
         _warn(patch.library, {patch.id: reason})
+
+
+def _may_apply(patch: Patch) -> bool:
+    return is_wanted(patch) and all(map(is_applied, patch.requires))
 
 
 def _check_modules_exist(patch: Patch, copy: Installed) -> None:

@@ -40,9 +40,10 @@ class Patch:
     On a build whose number does not settle the matter, the patch is applied, so it must be harmless
     on fixed code, or give a `probe`: a cheap look at the first target's module that says whether
     the fault is there. `topic` and `warns_only` say where and how `shimkit status` counts it.
-    `group` is a name that switches it together with others. `needs` lists the packages that only
-    the reproducer imports. `modules_vary` says that each release has only some of the target
-    modules.
+    `group` is a name that switches it together with others. `requires` lists the ids of the patches
+    without which this one does nothing: it is applied only while they are. `needs` lists the
+    packages that only the reproducer imports. `modules_vary` says that each release has only some
+    of the target modules.
     """
 
     library: "Library"  # Set by the registry.
@@ -61,10 +62,11 @@ class Patch:
         upstream: str = "",
         opt_in: bool = False,
         probe: Callable[[Any], bool] | None = None,
+        requires: tuple[str, ...] = (),
         needs: tuple[str, ...] = (),
         modules_vary: bool = False,
     ) -> None:
-        for name in (id, group or id):
+        for name in (id, group or id, *_ids(requires)):
             if not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)+", name):
                 raise ValueError(f"{name!r} must be lower-case words and hyphens, like 'team-fix'")
         if not isinstance(window, Window):
@@ -83,12 +85,14 @@ class Patch:
         self.upstream = upstream
         self.opt_in = opt_in
         self.probe = probe
+        self.requires = _ids(requires)
         self.needs = needs
         self.modules_vary = modules_vary
         self.targets: list[Target] = []
         self.modules: list[str] = []  # Of the targets, each once.
         self.reproduce: Callable[[], Seen] | None = None
         self.is_applied = False  # Kept by the engine.
+        self.undo_steps: dict[object, Callable[[], None]] = {}  # Of its temporary wrappers.
 
     def wraps(
         self,

@@ -113,6 +113,9 @@ class Registry:
         """Return the loaded patches, of any library, that wrap something in `module`."""
         return [patch for patch in list(self._loaded.values()) if module in patch.modules]
 
+    def loaded(self, patch_id: str) -> "Patch | None":
+        return self._loaded.get(patch_id)
+
     def is_outside(self, patch: "Patch") -> bool:
         return patch.id in self._from_packs
 
@@ -162,6 +165,12 @@ class Registry:
                 self.broken_files[f"{library.name}-*"] = f"{package} is missing from this install"
             self._files[library] = files
         return self._files[library]
+
+
+def is_applied(patch_id: str) -> bool:
+    """Say whether a patch is in force in this process. One that no longer exists is not."""
+    patch = REGISTRY.loaded(patch_id)
+    return patch is not None and patch.is_applied
 
 
 def is_one_id(pattern: str) -> bool:

@@ -77,4 +77,6 @@ def _judge(patch: Patch, copy: Installed, engine: Engine) -> tuple[str, str]:
         return "disabled", f"switched off by {DISABLE} or disable()"
     if not is_wanted(patch):
         return "opt-in", f"ask for it with {ENABLE} or enable()"
+    if missing := [each for each in patch.requires if is_disabled(each)]:
+        return "disabled", f"requires {', '.join(missing)}"
     return "pending", f"applies on import; {why}"

@@ -19,6 +19,7 @@ LAYERS = [
     "_metrics",
     "_shards",
     "_streams",
+    "_loaders",
     "patching",
     "patches",
     "_verify",
@@ -96,7 +97,7 @@ def test_loading_every_patch_loads_no_rig_and_no_library():
 def test_no_code_that_a_job_runs_imports_a_rig():
     """Only a reproducer may, or a function that nothing but a reproducer calls."""
     for module, path in FILES.items():
-        if layer_of(module) in ("_metrics", "_shards", "_streams"):
+        if layer_of(module) in ("_metrics", "_shards", "_streams", "_loaders"):
             assert not [name for name in IMPORTS[module] if layer_of(name) == "_rigs"], module
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.FunctionDef) and "wraps" in str(
