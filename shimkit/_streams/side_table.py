@@ -25,3 +25,7 @@ class SideTable(Generic[_Note]):
             forget = functools.partial(self._notes.pop, key)
             self._notes[key] = self._new_note(), weakref.ref(owner, forget)
         return self._notes[key][0]
+
+    def get(self, owner: object) -> _Note | None:
+        """Return the note, if one has been made."""
+        return self._notes.get(id(owner), (None,))[0]

@@ -1,6 +1,7 @@
 from typing import Any
 
-from shimkit._streams.loader_passes import advance_epoch, is_stream
+from shimkit._streams.epochs import advance_epoch
+from shimkit._streams.loader_passes import is_stream
 from shimkit.patches.torchtitan._datasets import TEXT_DATASETS
 from shimkit.patching import Patch, Seen, Upstream, Window
 
