@@ -9,7 +9,7 @@ import functools
 import math
 import re
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 from shimkit._metrics.absent_loss import labels_of
 from shimkit._metrics.host_copy import start_host_copy
@@ -68,28 +68,49 @@ class Pairs(RealRows):
         return super().share(name, value)
 
 
+class _KindCounts(NamedTuple):
+    """Rows of KTO. Each field is one number, or a column with one for each rank."""
+
+    real_chosen: Any
+    real_rejected: Any
+    chosen: Any
+    rejected: Any
+
+
 class Unpaired(RealRows):
-    """KTO. Each rank tells its real chosen and real rejected rows, then all rows of each kind."""
+    """KTO."""
 
     def __init__(self, trainer: Any, real: Any, is_chosen: Any) -> None:
         import torch
 
-        kinds = torch.stack([is_chosen, ~is_chosen])
-        super().__init__(trainer, torch.cat([kinds & real, kinds]).sum(1), ~real.any())
+        own = _KindCounts(is_chosen & real, ~is_chosen & real, is_chosen, ~is_chosen)
+        super().__init__(trainer, torch.stack(own).sum(1), ~real.any())
 
     def is_complete(self) -> bool:
-        return bool((self.table[:, :2] == self.table[:, 2:]).all())
+        rows = _KindCounts(*self.table.sum(0))
+        return bool(rows.real_chosen == rows.chosen and rows.real_rejected == rows.rejected)
 
     def share(self, name: str, value: float) -> float:
-        counts = self.table[: self._kept].sum(0)
-        for kind, suffix in enumerate(("/chosen", "/rejected")):
-            if name in (f"logps{suffix}", f"rewards{suffix}"):
-                return float(counts[kind] / max(counts[kind + 2], 1))
-        return float(counts[:2].all() if name == "rewards/margins" else counts[:2].any())
+        rows = _KindCounts(*self.table[: self._kept].sum(0))
+        if name in ("logps/chosen", "rewards/chosen"):
+            return float(rows.real_chosen / max(rows.chosen, 1))
+        if name in ("logps/rejected", "rewards/rejected"):
+            return float(rows.real_rejected / max(rows.rejected, 1))
+        kinds = (rows.real_chosen, rows.real_rejected)
+        return float(all(kinds) if name == "rewards/margins" else any(kinds))
+
+
+class _CompletionCounts(NamedTuple):
+    """Each field is one number, or a column with one for each rank."""
+
+    real_rows: Any
+    rows: Any  # A subclass may drop rows on some ranks.
+    tokens: Any
+    averaged: Any  # What upstream divides its sums over tokens by.
 
 
 class Completions(RealRows):
-    """GRPO and RLOO. Each rank tells four sums, since a subclass may drop rows on some ranks."""
+    """GRPO and RLOO."""
 
     def __init__(self, trainer: Any, mask: Any, has_no_loss: Any) -> None:
         import torch
@@ -99,33 +120,45 @@ class Completions(RealRows):
         # GRPO takes a single column for one value a row, and averages it without the mask. Newer
         # releases cut a masked micro-batch down to that, and its rows then count as zeros.
         averaged = rows if level and mask.shape[1] == 1 and not is_single else tokens
-        own = torch.stack([tokens.sign(), rows, tokens, averaged]).sum(1)
-        super().__init__(trainer, own, has_no_loss)
+        own = _CompletionCounts(tokens.sign(), rows, tokens, averaged)
+        super().__init__(trainer, torch.stack(own).sum(1), has_no_loss)
         self._averages_ranks = _averages_means_of_ranks() and not (level and is_single)
         self._clips_rows = level != "token"
 
+    @property
+    def _total(self) -> _CompletionCounts:
+        return _CompletionCounts(*self.table.sum(0))
+
+    @property
+    def _is_rank_real(self) -> Any:
+        return _CompletionCounts(*self.table.T).real_rows > 0
+
     def is_complete(self) -> bool:
-        return bool((self.table[:, 0] == self.table[:, 1]).all())
+        total = self._total
+        return bool(total.real_rows == total.rows)
 
     def is_all_masked(self) -> Any:
         """Return a flag on the device."""
-        return ~self.on_device[::4].any()
+        return ~_CompletionCounts(*self.on_device.view(self._ranks, -1).T).real_rows.any()
 
     def share(self, name: str, value: float) -> float:
-        real_rows, rows, tokens, averaged = self.table.sum(0)
+        total = self._total
         if name in _CLIP_MEANS and self._clips_rows:
-            return float(real_rows / rows)
-        if name not in ("kl", "entropy", *_CLIP_MEANS) or not real_rows:
-            return float(real_rows > 0)
-        return float((self.table[:, 0] > 0).mean() if self._averages_ranks else tokens / averaged)
+            return float(total.real_rows / total.rows)
+        if name not in ("kl", "entropy", *_CLIP_MEANS) or not total.real_rows:
+            return float(total.real_rows > 0)
+        if self._averages_ranks:
+            return float(self._is_rank_real.mean())
+        return float(total.tokens / total.averaged)
 
     def without_masked(self, ratios: Any) -> Any:
         """Take the masked ones out of a gathered ratio for each rank, or for each row."""
-        real_rows, rows = self.table.sum(0)[:2]
-        if real_rows and ratios.shape == (len(self.table),):
-            return ratios.masked_fill(ratios.new_tensor(self.table[:, 0]) == 0, math.nan)
-        if real_rows and ratios.shape == (rows,):  # A masked row's is NaN or 0: among the lowest.
-            return ratios.nan_to_num(-1).topk(int(real_rows)).values
+        total = self._total
+        if total.real_rows and ratios.shape == (self._ranks,):
+            return ratios.masked_fill(ratios.new_tensor(self._is_rank_real) == 0, math.nan)
+        if total.real_rows and ratios.shape == (total.rows,):
+            # A masked row's is NaN or 0, and so among the lowest.
+            return ratios.nan_to_num(-1).topk(int(total.real_rows)).values
         return ratios
 
 
@@ -133,11 +166,24 @@ def of_sft(trainer: Any, inputs: Any, num_items_in_batch: Any) -> RealRows | Non
     if (labels := labels_of(inputs)) is None:
         return None
     has_tokens = (labels != -100).any()
-    # A loss function of the user's may not need labels.
-    has_no_loss = (
-        None if trainer.compute_loss_func else _has_no_loss(has_tokens, num_items_in_batch)
-    )
-    return RealRows(trainer, has_tokens, has_no_loss)
+    rows = RealRows(trainer, has_tokens, has_no_loss=None)
+    if (size := _ranks_in_one_loss(trainer)) > 1:
+        group = trainer.accelerator.process_index // size
+        has_tokens = rows.on_device.view(-1, size)[group].any()
+    if not trainer.compute_loss_func:  # A loss function of the user's may not need labels.
+        rows.has_no_loss = _has_no_loss(has_tokens, num_items_in_batch)
+    return rows
+
+
+def _ranks_in_one_loss(trainer: Any) -> int:
+    """Under DeepSpeed's sequence parallelism, neighbouring ranks all get their group's loss.
+
+    Under context parallelism a rank's loss is that of its own slice, and tensor-parallel ranks
+    hold the same labels.
+    """
+    config: Any = getattr(trainer.accelerator, "parallelism_config", None)
+    is_shared = getattr(config, "sp_backend", None) == "deepspeed" and trainer.model.training
+    return int(config.sp_size) if is_shared else 1
 
 
 def of_dpo(trainer: Any, inputs: Any, num_items_in_batch: Any) -> RealRows | None:
