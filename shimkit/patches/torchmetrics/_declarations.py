@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import re
+import sys
 import textwrap
 from typing import Any
 
@@ -32,9 +33,18 @@ def is_declared_to_hold_tensors(metric: Any) -> bool:
         if f"self.{name}" in _concatenated_in(type(metric).compute):
             return True
         for owner in type(metric).__mro__:
-            if "Tensor" in str(inspect.get_annotations(owner).get(name)):
+            if "Tensor" in _annotation_of(owner, name):
                 return True
     return is_built_in(metric)
+
+
+def _annotation_of(owner: type, name: str) -> str:
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        # Their values are computed on demand, and may need names that only a type checker has.
+        return str(inspect.get_annotations(owner, format=annotationlib.Format.STRING).get(name))
+    return str(inspect.get_annotations(owner).get(name))
 
 
 @functools.lru_cache

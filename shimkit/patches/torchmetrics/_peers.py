@@ -16,7 +16,7 @@ class Peers:
     def __init__(self, metric: Any, gather: Callable[..., Any], group: Any) -> None:
         self._gather = gather
         self._group = group
-        self.device = _device_for(metric, group)
+        self.device = _device_for(metric, gather, group)
 
     def exchange(self, fact: Any) -> list[Any]:
         """Return every rank's `fact`. If all say the same, that takes one gather of two numbers.
@@ -41,17 +41,21 @@ class Peers:
         return rows
 
 
-def _device_for(metric: Any, group: Any) -> Any:
-    """Choose a device whose type is the same on full and on empty ranks."""
+def _device_for(metric: Any, gather: Callable[..., Any], group: Any) -> Any:
+    """Choose a device that `gather` takes, of the same type on full and on empty ranks."""
     import torch
+    from torchmetrics.utilities.distributed import gather_all_tensors
 
+    held = [tensor.device for tensors in tensors_of(metric).values() for tensor in tensors[:1]]
+    if gather is not gather_all_tensors:
+        # It need not use the group. All that is known is that it takes the metric's states.
+        return metric.device if metric.device in held or not held else held[0]
     if metric.device.type != "cpu":
         return metric.device
     # A metric with only list states works on a GPU without ever having been moved there.
     types = _device_types_of(group)
     if "cpu" in types:
         return metric.device
-    held = [tensor.device for tensors in tensors_of(metric).values() for tensor in tensors[:1]]
     return next((each for each in held if each.type != "cpu"), torch.device(*types[:1] or ["cpu"]))
 
 

@@ -1,5 +1,6 @@
 """Programs that work without the patch give the same with it, on real Gloo processes."""
 
+import sys
 import warnings
 from importlib.metadata import version
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from packaging.version import Version
 from torchmetrics import CatMetric, MeanMetric, Metric
 from torchmetrics.utilities.data import dim_zero_cat
+from torchmetrics.utilities.distributed import gather_all_tensors
 
 from shimkit import ShimkitWarning
 from shimkit._rigs.ranks import results_of, run_ranks
@@ -229,9 +231,40 @@ def test_full_and_empty_ranks_of_an_unmoved_metric_talk_on_one_device_type(backe
     def rank(index):
         metric = Keeps()
         metric.update(*[torch.ones(1, device="meta")] * index)
-        return Peers(metric, None, dist.new_group(backend=backend)).device.type
+        return Peers(metric, gather_all_tensors, dist.new_group(backend=backend)).device.type
 
     assert on_two_ranks(rank) == [wanted] * 2
+
+
+@pytest.mark.parametrize("kind", [MeanMetric, CatMetric])
+def test_a_cpu_metrics_own_sync_function_gets_cpu_tensors_in_a_job_on_devices(kind):
+    def rank(index):
+        on_devices, devices = dist.new_group(backend="meta:gloo"), set()  # Stands in for NCCL.
+
+        def gather(tensor, group=None):
+            devices.add(tensor.device.type)
+            dist.all_gather_object(gathered := [None, None], tensor)
+            return gathered
+
+        metric = kind(dist_sync_fn=gather, process_group=on_devices)
+        metric.update(torch.tensor([1.0 + index]))
+        return metric.compute().mean().item(), devices
+
+    assert same_with_and_without(rank) == [(1.5, {"cpu"})] * 2
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="such a class cannot be defined before")
+def test_an_annotation_that_only_a_type_checker_can_resolve():
+    class Annotated(Keeps):
+        items: list[Tensor]  # noqa: F821
+
+    def rank(index):
+        metric = Annotated()
+        if index == 0:
+            metric.update(torch.tensor(1))
+        return list(map(int, metric.compute()))
+
+    assert on_two_ranks(rank) == [[1]] * 2
 
 
 def test_the_example_in_the_manual():
