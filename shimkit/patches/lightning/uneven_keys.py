@@ -13,7 +13,6 @@ from shimkit._shards.monitor import innermost
 from shimkit.patches.lightning import _logged_keys
 from shimkit.patches.lightning._logged_keys import Agreement
 from shimkit.patches.lightning._packages import TRAINER, wraps_in
-from shimkit.patches.lightning.synced_mean import PATCH as SYNCED_MEAN
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
@@ -23,9 +22,10 @@ PATCH = Patch(
     "Ranks that log different keys get each other's values.",
     cause="Each rank reduces the keys that it has, and they are paired by position.",
     cure="The ranks agree on their keys, with one small gather for each evaluation loader, and one "
-    "more after an epoch-end hook of yours. Needs lightning-synced-mean.",
+    "more after an epoch-end hook of yours.",
     window=Window("2.2.0", fault_is_older=True),
     needs=("torch",),
+    requires=("lightning-synced-mean",),  # A rank that lacks a key has a count of 0 for it.
 )
 
 _wraps = functools.partial(wraps_in, TRAINER, PATCH)
@@ -52,7 +52,7 @@ def _do_all_ranks_meet(trainer: Any) -> bool:
     """Say whether all ranks evaluate now. They must all give the same answer."""
     import torch.distributed as dist
 
-    if not (dist.is_available() and dist.is_initialized() and SYNCED_MEAN.is_applied):
+    if not (dist.is_available() and dist.is_initialized()):
         return False
     if not 1 < trainer.world_size == dist.get_world_size():
         return False
