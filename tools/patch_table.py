@@ -13,6 +13,7 @@ HEADING = ["| Patch | Without it | Releases | Fixed upstream in |", "| --- | ---
 def row(patch: Patch) -> str:
     notes = ["opt-in"] * patch.opt_in + [f"in `{patch.group}`"] * bool(patch.group)
     notes += ["warns only"] * patch.warns_only
+    notes += [f"requires `{required}`" for required in patch.requires]
     name = f"`{patch.id}`" + (f" ({', '.join(notes)})" if notes else "")
     fixed = patch.window.fixed or "not fixed"
     link = f"[{fixed}]({patch.upstream})" if patch.upstream else fixed

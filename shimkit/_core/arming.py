@@ -56,7 +56,7 @@ class Arming:
         self._safely(lambda: self._load_packs(is_path_final=True))
         ids = select(patterns)
         record_switch(ids, on=on)
-        self._safely(lambda: self.engine().forget_failures(ids))
+        self._safely(lambda: self.engine().start_over(ids))
         self.follow_settings()
 
     def follow_settings(self, *, is_path_final: bool = True) -> None:
@@ -131,6 +131,10 @@ class Arming:
         self._packs.load(is_path_final=is_path_final)
 
     def _pack_added(self) -> None:
+        stdlib = getattr(sys, "stdlib_module_names", ())
+        if any(library.name in stdlib for library in REGISTRY.libraries()):
+            # Now, and not halfway through the import of a module that the engine needs itself.
+            self._safely(self.engine)
         self._watch_libraries()
         self._hook.report_all()
 
@@ -148,7 +152,7 @@ class Arming:
 
         install(_CARRIERS[name], module, lambda: self.follow_settings(is_path_final=False))
 
-    def _safely(self, step: "Callable[[], None]", library: "Library | None" = None) -> None:
+    def _safely(self, step: "Callable[[], object]", library: "Library | None" = None) -> None:
         try:
             step()
         except ShimkitWarning:  # Strict mode asks for it.

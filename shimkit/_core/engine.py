@@ -1,8 +1,6 @@
 """Keeps the patches in force in step with the settings and with what has been imported."""
 
 import logging
-import os
-import threading
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -13,7 +11,8 @@ from shimkit._core.patch import Patch
 from shimkit._core.rebinding import rebind
 from shimkit._core.registry import REGISTRY, Library, is_applied
 from shimkit._core.settings import DISABLE, is_disabled, is_strict, is_wanted, warn_during_import
-from shimkit._core.wrapping import Site, TargetMovedError
+from shimkit._core.slot import LOCK, TargetMovedError
+from shimkit._core.wrapping import Site
 
 _logger = logging.getLogger("shimkit")
 
@@ -22,9 +21,6 @@ class Engine:
     def __init__(self) -> None:
         self.failures: dict[str, str] = {}
         self.ruled_out_by_probe: set[str] = set()
-        # Nothing is imported while this is held: its holder could wait for a thread that waits
-        # for it.
-        self.lock = threading.RLock()
         self._imported_copies: dict[Library, Installed] = {}
         self._active: set[Patch] = set()  # Those whose library has been imported.
         self._have_their_modules: set[tuple[Patch, str]] = set()
@@ -59,7 +55,7 @@ class Engine:
 
     def module_imported(self, name: str, module: ModuleType, *, just_now: bool) -> None:
         """Patch a fully built module. `just_now`: its body has just run, perhaps for a reload."""
-        with self.lock:
+        with LOCK:
             if just_now or self._modules.get(name, module) is not module:
                 self._forget_module(name, module)
             elif name in self._modules:
@@ -68,9 +64,19 @@ class Engine:
         # Searching for partials takes a while, and none can hold a function that is brand new.
         self._settle([name], late=not just_now)
 
-    def forget_failures(self, ids: Iterable[str]) -> None:
+    def start_over(self, ids: Iterable[str]) -> None:
+        """Have the next `follow_settings` try again those patches that are not in force."""
         for patch_id in ids:
             self.failures.pop(patch_id, None)
+            if (patch := REGISTRY.loaded(patch_id)) and self.lost_targets(patch):
+                self._undo(patch)
+
+    def lost_targets(self, patch: Patch) -> list[str]:
+        """Name the functions from which another tool has taken the wrapper of an applied patch."""
+        with LOCK:
+            applied = [t for t in patch.targets if (patch, t.module) in self._applied_modules]
+            sites = filter(None, (self._sites.get((t.module, t.attribute)) for t in applied))
+            return [s.label for s in sites if not (patch.id in s.targets and s.is_reached())]
 
     def follow_settings(self) -> None:
         self._settle(list(self._modules), late=True)
@@ -83,9 +89,9 @@ class Engine:
     def _forget_module(self, name: str, module: ModuleType) -> None:
         """Its functions are new objects. The old ones stay with their patch, to be undone too."""
         self._applied_modules = {key for key in self._applied_modules if key[1] != name}
-        self._sites = {
-            key: site for key, site in self._sites.items() if key[0] != name or site.is_in(module)
-        }
+        for home, attribute in list(self._sites):
+            if home == name and not self._sites[home, attribute].is_in(module, attribute):
+                del self._sites[home, attribute]
 
     def _settle(self, names: Iterable[str], *, late: bool) -> None:
         try:
@@ -94,18 +100,24 @@ class Engine:
                     if patch in self._active and patch.id not in self.failures:
                         self._settle_patch(patch, name)
         finally:
-            with self.lock:
+            with LOCK:
                 rebind(in_partials=late)
 
     def _settle_patch(self, patch: Patch, name: str) -> None:
         if not _may_apply(patch):
             self._undo(patch)
         elif (patch, name) not in self._applied_modules:
+            was_applied = patch.is_applied
             try:
                 if self._is_affected(patch, name):
                     self._apply(patch, name)
             except Exception as error:  # noqa: BLE001 - a patch must never break an import
                 self._fail(patch, error)
+            if patch.is_applied and not was_applied:
+                _logger.info("applied %s", patch.id)
+                waiting = [m for each in REGISTRY.dependants_of(patch.id) for m in each.modules]
+                if waiting := [module for module in waiting if module in self._modules]:
+                    self._settle(waiting, late=True)
 
     def _is_affected(self, patch: Patch, name: str) -> bool:
         library = patch.library
@@ -119,10 +131,9 @@ class Engine:
         return patch.id not in self.ruled_out_by_probe
 
     def _apply(self, patch: Patch, name: str) -> None:
-        with self.lock:
+        with LOCK:
             if (patch, name) in self._applied_modules or not _may_apply(patch):
                 return  # Another thread came first.
-            is_new = not patch.is_applied
             sites = self._sites_of.setdefault(patch, [])
             targets = [target for target in patch.targets if target.module == name]
             for target in targets:
@@ -139,33 +150,29 @@ class Engine:
             if not sites and all((patch, each) in self._applied_modules for each in patch.modules):
                 raise TargetMovedError(f"{name} has none of the functions to wrap")
             patch.is_applied = bool(sites)
-        if is_new and patch.is_applied:
-            _logger.info("applied %s", patch.id)
-            for dependant in self._dependants_of(patch):
-                for module in dependant.modules:
-                    if module in self._modules and dependant.id not in self.failures:
-                        self._settle_patch(dependant, module)
-
-    def _dependants_of(self, patch: Patch) -> list[Patch]:
-        return [each for each in list(self._active) if patch.id in each.requires]
 
     def _site(self, name: str, attribute: str) -> Site:
-        site = self._sites.get((name, attribute))
-        if site is None or not site.installed:
-            site = self._sites[name, attribute] = Site(self._modules[name], attribute)
+        """Keep to the earlier site where possible, since the program may hold on to its wrapper."""
+        earlier = self._sites.get((name, attribute))
+        if earlier and earlier.is_reached():
+            return earlier
+        site = Site(self._modules[name], attribute)
+        if earlier and earlier.owner is site.owner and earlier.found is site.found:
+            return earlier
+        self._sites[name, attribute] = site
         return site
 
     def _undo(self, patch: Patch) -> None:
-        with self.lock:
-            if patch not in self._sites_of:
-                return
+        with LOCK:
             patch.is_applied = False
-            for site in self._sites_of.pop(patch, []):
-                site.remove(patch.id)
-            self._applied_modules -= {(patch, name) for name in patch.modules}
             for step in list(patch.undo_steps.values()):
                 step()
-            for dependant in self._dependants_of(patch):
+            if patch not in self._sites_of:
+                return
+            for site in self._sites_of.pop(patch):
+                site.remove(patch.id)
+            self._applied_modules -= {(patch, name) for name in patch.modules}
+            for dependant in REGISTRY.dependants_of(patch.id):
                 self._undo(dependant)
 
     def _fail(self, patch: Patch, error: Exception) -> None:
@@ -204,8 +211,3 @@ def _warn(library: Library, reasons: dict[str, str]) -> None:
 
 
 ENGINE = Engine()
-if hasattr(os, "register_at_fork"):  # Or a child could inherit the lock from a thread it lacks.
-    _lock = ENGINE.lock
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )

@@ -92,7 +92,8 @@ class Patch:
         self.modules: list[str] = []  # Of the targets, each once.
         self.reproduce: Callable[[], Seen] | None = None
         self.is_applied = False  # Kept by the engine.
-        self.undo_steps: dict[object, Callable[[], None]] = {}  # Of its temporary wrappers.
+        # Called when it goes off, for what it has set up while running. A step removes itself.
+        self.undo_steps: dict[object, Callable[[], None]] = {}
 
     def wraps(
         self,

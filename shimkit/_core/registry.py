@@ -116,6 +116,14 @@ class Registry:
     def loaded(self, patch_id: str) -> "Patch | None":
         return self._loaded.get(patch_id)
 
+    def dependants_of(self, patch_id: str) -> "list[Patch]":
+        """Return the loaded patches that require this one, directly or through others."""
+        patches = [patch for patch in list(self._loaded.values()) if patch.requires]
+        ids = [patch_id]
+        for required in ids:
+            ids += [p.id for p in patches if required in p.requires and p.id not in ids]
+        return [self._loaded[each] for each in ids[1:]]
+
     def is_outside(self, patch: "Patch") -> bool:
         return patch.id in self._from_packs
 

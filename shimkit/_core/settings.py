@@ -55,9 +55,13 @@ def is_disabled(patch_id: str, group: str = "") -> bool:
 
 
 def is_wanted(patch: "Patch") -> bool:
+    """Enabling a patch also asks for the opt-in patches that it requires."""
     if is_disabled(patch.id, patch.group):
         return False
-    return not patch.opt_in or _is_listed(ENABLE, patch.id, patch.group)
+    return not patch.opt_in or any(
+        _is_listed(ENABLE, each.id, each.group) and not is_disabled(each.id, each.group)
+        for each in (patch, *REGISTRY.dependants_of(patch.id))
+    )
 
 
 def _is_listed(variable: str, patch_id: str, group: str) -> bool:

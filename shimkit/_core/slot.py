@@ -6,11 +6,13 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar
+from types import FunctionType
+from typing import Any
 
 import wrapt
 
 Function = Callable[..., Any]
+_DECORATORS = (classmethod, staticmethod)
 
 # Nothing is imported while this is held: its holder could wait for a thread that waits for it.
 LOCK = threading.RLock()
@@ -18,6 +20,8 @@ if hasattr(os, "register_at_fork"):  # Or a child could inherit the lock from a 
     os.register_at_fork(
         before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
     )
+
+_by_wrapper_id: "weakref.WeakValueDictionary[int, Slot]" = weakref.WeakValueDictionary()
 
 
 class TargetMovedError(Exception):
@@ -31,65 +35,84 @@ class Slot:
     deep-copied, and breaks `torch.compile` and fingerprints.
     """
 
-    # Released under another wrapper. Each comes out once those above it are gone.
-    _buried: ClassVar["weakref.WeakSet[Slot]"] = weakref.WeakSet()
-
     def __init__(self, root: Any, path: str) -> None:
         root_name = getattr(root, "__name__", type(root).__name__)
         self.label = f"{root_name}.{path}"
         self.owner: Any
-        self.found: Any
+        self.found: Any  # As stored: a classmethod is not bound.
         try:
             self.owner, self._name, self.found = wrapt.resolve_path(root, path)
         except AttributeError:
             raise TargetMovedError(f"{root_name} has no {path}") from None
         # `isinstance`, since a tracer's proxy passes for what it wraps.
-        self._kind = next(
-            (k for k in (classmethod, staticmethod) if isinstance(self.found, k)), None
-        )
-        self.original: Function = self.found.__func__ if self._kind else self.found
+        self._decorator = next((d for d in _DECORATORS if isinstance(self.found, d)), None)
+        self.original: Function = self.found.__func__ if self._decorator else self.found
         if not callable(self.original):
             raise TargetMovedError(f"{self.label} is no longer a function")
         if isinstance(self.original, type):  # `isinstance` and subclasses would stop working.
             raise TargetMovedError(f"{self.label} is a class: wrap one of its methods")
+        if isinstance(self.owner, type) and not hasattr(type(self.found), "__get__"):
+            self._decorator = staticmethod  # It never got an instance, and a function would.
         self._was_own = self._is_own()
         self.upstream = self.call = self._find_upstream()
-        self.wrapper: Any = None  # While it is installed.
+        self._is_installed = self._is_released = False
+        # Weak, so that it shows when another tool has dropped the wrapper, and forms no cycle.
+        self._wrapper: Callable[[], Function | None] = lambda: None
 
     def install(self) -> None:
-        self._buried.discard(self)
-        if self.wrapper is None:
-            wrapper = self._new_wrapper()
-            wrapper = self._kind(wrapper) if self._kind else wrapper
-            wrapt.apply_patch(self.owner, self._name, wrapper)
-            self.wrapper = wrapper
+        """Put the wrapper in place: the earlier one if it lives, as the program may hold it."""
+        self._is_released = False
+        if not self.is_reached():
+            wrapper = self._wrapper() or self._new_wrapper()
+            self._wrapper = weakref.ref(wrapper)
+            _by_wrapper_id[id(wrapper)] = self
+            self._replace(self.found, self._decorator(wrapper) if self._decorator else wrapper)
+            self._is_installed = True
 
     def release(self) -> None:
-        """Under another wrapper ours has to stay, and just passes calls on."""
-        self.call = self.upstream
-        self._buried.add(self)
-        while slot := next((each for each in self._buried if each._is_outermost()), None):
-            self._buried.discard(slot)
-            slot._take_out()
+        """Under another wrapper ours has to stay. It passes calls on, and leaves with that one."""
+        self.call, self._is_released = self.upstream, True
+        while (outermost := self._outermost()) and outermost._is_released:
+            outermost._take_out()
+
+    def is_reached(self) -> bool:
+        """Say whether calls still come through the wrapper, which another tool may have removed.
+
+        A stranger's function that does not say what it wraps counts as calling ours, if ours lives.
+        """
+        wrapper = self._wrapper()
+        if wrapper is None or not self._is_installed:
+            return False
+        inner = _unwrap(self._current(), down_to=wrapper)
+        return inner is wrapper or (inner is not None and inner is not _unwrap(self.original))
+
+    def is_in(self, root: Any, path: str) -> bool:
+        """Say whether the wrapper has survived a reload, as that of an imported class does."""
+        wrapper = self._wrapper()
+        return wrapper is not None and _unwrap(_stored(root, path), down_to=wrapper) is wrapper
+
+    def _outermost(self) -> "Slot | None":
+        function = _undecorated(self._current())
+        slot = _by_wrapper_id.get(id(function))
+        if slot is None or slot._wrapper() is not function:
+            return None
+        return slot if slot.owner is self.owner and slot._name == self._name else None
 
     def _take_out(self) -> None:
+        self._is_installed = False
         if self._is_own() and not self._was_own:
             delattr(self.owner, self._name)
         else:
-            wrapt.apply_patch(self.owner, self._name, self.found)
-        self.wrapper = None  # It refers back to us, and would keep the owner until a collection.
+            self._replace(self._current(), self.found)
 
-    def _is_outermost(self) -> bool:
-        return self.wrapper is not None and self._current() is self.wrapper
+    def _replace(self, old: Any, new: Any) -> None:
+        wrapt.apply_patch(self.owner, self._name, new)
+
+    def _current(self) -> Any:
+        return _stored(self.owner, self._name)
 
     def _is_own(self) -> bool:
         return self._name in getattr(self.owner, "__dict__", ())
-
-    def _current(self) -> Any:
-        try:
-            return wrapt.resolve_path(self.owner, self._name)[2]
-        except AttributeError:
-            return None
 
     def _new_wrapper(self) -> Function:
         """A generator function gets a plain wrapper: a generator in between would cost each row."""
@@ -116,25 +139,48 @@ class Slot:
             return self.original
         if not self._was_own:
             return self._call_inherited
-        if type(self.found) in (type(_call_bound), classmethod, staticmethod):
-            return self.original  # Binding it would only cost time.
-        return functools.partial(_call_bound, self.found, self.owner)
+        if type(_undecorated(self.found)) is FunctionType:
+            return self.original
+        return functools.partial(self._call_method, self.found)
 
     def _call_inherited(self, /, *args: Any, **kwargs: Any) -> Any:
         """Look the method up for each call, as Python would: a base class's may be replaced."""
-        cls: Any = self.owner
-        if args and self._kind is not staticmethod:
-            cls = args[0] if self._kind is classmethod else type(args[0])
+        cls = self.owner
+        if args and self._decorator is not staticmethod:
+            cls = args[0] if self._decorator is classmethod else type(args[0])
         order = cls.__mro__ if self.owner in cls.__mro__ else self.owner.__mro__
         bases = order[order.index(self.owner) + 1 :]
         method = next(vars(base)[self._name] for base in bases if self._name in vars(base))
-        return _call_bound(method, cls, *args, **kwargs)
+        return self._call_method(method, *args, **kwargs)
+
+    def _call_method(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Bind a class's method as Python would: only so does a tracer's proxy get its instance."""
+        if type(method) is FunctionType:
+            return method(*args, **kwargs)
+        instance, cls = None, self.owner
+        if self._decorator is classmethod:
+            cls, args = args[0], args[1:]
+        elif self._decorator is None and args and args[0] is not None:
+            instance, cls, args = args[0], type(args[0]), args[1:]
+        if hasattr(type(method), "__get__"):
+            method = method.__get__(instance, cls)
+        return method(*args, **kwargs)
 
 
-def _call_bound(method: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
-    """Call what a class holds as Python would. Only so does a tracer's wrapper get its instance."""
-    if isinstance(method, classmethod):
-        return method.__get__(None, args[0])(*args[1:], **kwargs)
-    if isinstance(method, staticmethod) or not args:
-        return method.__get__(None, cls)(*args, **kwargs)
-    return method.__get__(args[0], type(args[0]))(*args[1:], **kwargs)
+def _stored(root: Any, path: str) -> Any:
+    try:
+        return wrapt.resolve_path(root, path)[2]
+    except AttributeError:
+        return None
+
+
+def _undecorated(value: Any) -> Any:
+    return value.__func__ if type(value) in _DECORATORS else value
+
+
+def _unwrap(value: Any, down_to: Function | None = None) -> Any:
+    """Follow `__wrapped__`, which `functools.wraps`, `wrapt` and `classmethod` all set."""
+    try:
+        return inspect.unwrap(value, stop=lambda each: each is down_to)
+    except ValueError:  # It wraps itself, or has every attribute.
+        return value

@@ -59,6 +59,8 @@ def _judge(patch: Patch, copy: Installed, engine: Engine) -> tuple[str, str]:
     else:
         why = f"version {copy.version or 'unknown'} does not tell whether the fault is there"
 
+    if lost := engine.lost_targets(patch):
+        return "failed", f"another tool has replaced {lost[0]}; enable() applies the patch again"
     if patch.is_applied:
         return "applied", why
     if patch.id in engine.failures:
@@ -77,6 +79,4 @@ def _judge(patch: Patch, copy: Installed, engine: Engine) -> tuple[str, str]:
         return "disabled", f"switched off by {DISABLE} or disable()"
     if not is_wanted(patch):
         return "opt-in", f"ask for it with {ENABLE} or enable()"
-    if missing := [each for each in patch.requires if is_disabled(each)]:
-        return "disabled", f"requires {', '.join(missing)}"
     return "pending", f"applies on import; {why}"

@@ -19,6 +19,7 @@ import shimkit
 from shimkit._core import settings
 from shimkit._core.arming import ARMING
 from shimkit._core.errors import describe
+from shimkit._core.patch import Patch
 from shimkit._core.rebinding import PARTIALS
 from shimkit._core.registry import REGISTRY
 
@@ -86,21 +87,21 @@ def _wait_for(child: int) -> int | None:
 def _run(patch_id: str, is_on: bool, folder: Path) -> None:
     """The two runs differ only in this patch; the others keep their defaults."""
     os.chdir(folder / "work")
-    os.environ[settings.DISABLE] = "" if is_on else patch_id
-    os.environ[settings.ENABLE] = patch_id if is_on else ""
-    ARMING.follow_settings()
-    _publish(folder / "report", json.dumps(_observe(patch_id)))
-
-
-def _observe(patch_id: str) -> tuple[str, str]:
     patch = next(patch for patch in REGISTRY.all_patches() if patch.id == patch_id)
+    os.environ[settings.DISABLE] = "" if is_on else patch_id
+    os.environ[settings.ENABLE] = patch_id if is_on else ",".join(patch.requires)
+    ARMING.follow_settings()
+    _publish(folder / "report", json.dumps(_observe(patch)))
+
+
+def _observe(patch: Patch) -> tuple[str, str]:
     assert patch.reproduce is not None
     try:
         seen = patch.reproduce()
         outcome, saw = "fault" if seen.fault else "healthy", str(seen.text)
     except Exception as error:  # noqa: BLE001 - whatever it is, it is not evidence
         outcome, saw = "error", describe(error)
-    record = next(record for record in shimkit.status() if record.id == patch_id)
+    record = next(record for record in shimkit.status() if record.id == patch.id)
     return ("error", record.reason) if record.state == "failed" else (outcome, saw)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from shimkit._core.patch import Patch
 from shimkit._core.registry import REGISTRY, Library, matches
 from shimkit._core.states import MAY_BE_THERE
-from shimkit._core.status import Record
+from shimkit._core.status import IN_FORCE, Record
 from shimkit._core.window import is_newer, parse
 from shimkit.cli._text import fill, paint
 
@@ -17,8 +17,7 @@ _TOPICS = {
     "metrics": "Metrics",
     "": "Other",
 }
-_IN_FORCE = ("applied", "pending")
-_NEEDED = (*_IN_FORCE, "disabled", "opt-in", "failed")
+_NEEDED = (*IN_FORCE, "disabled", "opt-in", "failed")
 _INDENT = " " * 10
 
 
@@ -78,7 +77,7 @@ def _summary(rows: list[_Row], *, is_complete: bool) -> Iterator[str]:
 
 
 def _protection(rows: list[_Row], *, is_complete: bool) -> tuple[str, str]:
-    in_force = [row.patch for row in rows if row.record.state in _IN_FORCE]
+    in_force = [row.patch for row in rows if row.record.state in IN_FORCE]
     warnings = sum(patch.warns_only for patch in in_force)
     cures = len(in_force) - warnings
     gaps = {
@@ -145,6 +144,10 @@ def _advice(rows: list[_Row], *, has_failures: bool, show_all: bool) -> Iterator
     uncovered = [row for row in rows if MAY_BE_THERE in row.record.reason]
     if not (needed or uncovered or has_failures):
         yield "Nothing here needs shimkit any more: it can be removed."
+
+    for record in (row.record for row in rows if not show_all):
+        if record.reason.startswith("requires ") and record.state != "failed":
+            yield fill(f"{record.id} is off: it {record.reason}.", "- ")
 
     def named(some: list[_Row]) -> str:
         return ", ".join(row.patch.id for row in some) if show_all else _count(len(some), "patch")

@@ -24,6 +24,7 @@ def _page(patch: Patch, record: Record) -> str:
         "Cause": patch.cause,
         "Warning" if patch.warns_only else "Cure": patch.cure,
         "Wraps": ", ".join(dict.fromkeys(_breakable(target.attribute) for target in patch.targets)),
+        "Requires": ", ".join(patch.requires),
         "Releases": f"{patch.library.name} {patch.window}; {fixed}",
         "Upstream": patch.upstream or "no report found",
         "Here": f"{record.state} ({record.reason})",
@@ -31,7 +32,7 @@ def _page(patch: Patch, record: Record) -> str:
         "Off": f'SHIMKIT_DISABLE={patch.id} or shimkit.disable("{patch.id}")',
         "Proof": f"shimkit check {patch.id}" if patch.reproduce else "it has no reproducer",
     }
-    return "\n".join(fill(text, f"  {title:<10}") for title, text in sections.items())
+    return "\n".join(fill(text, f"  {title:<10}") for title, text in sections.items() if text)
 
 
 def _breakable(name: str) -> str:

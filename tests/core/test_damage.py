@@ -14,6 +14,7 @@ print(shimkit.status()[-1].reason)
 """
 DAMAGE = {
     "no packaging": ("packaging/__init__.py", "raise ModuleNotFoundError('no packaging')"),
+    "no wrapt": ("wrapt/__init__.py", "raise ModuleNotFoundError('no wrapt')"),
     "engine": ("shimkit/_core/engine.py", "not Python at all"),
     "wrapping": ("shimkit/_core/wrapping.py", "raise OSError('bad sector')"),
     "public module": ("shimkit/patching.py", "raise OSError('bad sector')"),
@@ -49,6 +50,11 @@ def test_strict_mode_raises_for_it(toy, name):
     finished = toy.python("-c", JOB, check=False, SHIMKIT_STRICT="1")
     assert "shimkit.ShimkitWarning: " in finished.stderr
     assert finished.returncode == 1
+
+
+def test_a_pack_imports_without_wrapt(toy):
+    toy.write(*DAMAGE["no wrapt"])
+    assert toy.output("from shimkit.patching import Patch, temporarily; print('in')") == ["in"]
 
 
 def test_one_broken_patch_file_spares_the_others(toy):

@@ -187,11 +187,11 @@ def test_a_lazily_imported_library_sleeps_on_and_is_patched_when_it_wakes(toy):
 def test_a_fork_while_another_thread_holds_the_engines_lock(toy):
     code = f"""
         import os, signal, threading, time, warnings, shimkit, toy.core
-        from shimkit._core.engine import ENGINE
+        from shimkit._core.slot import LOCK
         warnings.simplefilter("ignore", DeprecationWarning)
         is_held = threading.Event()
         def hold():
-            with ENGINE.lock:
+            with LOCK:
                 is_held.set()
                 time.sleep(0.3)
         threading.Thread(target=hold).start()

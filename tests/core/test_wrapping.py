@@ -59,6 +59,49 @@ for call in [shimkit.disable, shimkit.enable] * 2:
     assert toy.output(START + code) == ["wrong+theirs", "wrong+fix+theirs"] * 2
 
 
+def test_a_wrapper_that_the_program_holds_follows_every_switch(toy):
+    code = """
+import pickle
+held = [core.answer, core.Thing().method, core.Thing.build, core.Thing.helper]
+for call in [shimkit.disable, shimkit.enable] * 2:
+    call("toy-fix")
+    print(*{function() for function in held})
+print(pickle.loads(pickle.dumps(held[0])) is core.answer)
+"""
+    assert toy.output(START + code) == [*["wrong", "wrong+fix"] * 2, "True"]
+
+
+def test_two_names_for_one_class_leave_nothing_behind(toy):
+    toy.write("toy/alias.py", "from toy.core import Thing")
+    toy.append("shimkit/patches/toy/extra.py", 'PATCH.wraps("toy.alias", "Thing.method")(mend)')
+    code = """
+import toy.alias
+shimkit.disable("all")
+print(hasattr(core.Thing.method, "__wrapped__"))
+"""
+    assert toy.output(START + code, SHIMKIT_ENABLE="all") == ["False"]
+
+
+def test_a_patch_that_goes_off_under_a_temporary_wrapper_leaves_with_it(toy):
+    code = """
+from shimkit.patching import temporarily
+with temporarily(core.Thing, "method", lambda upstream, self: upstream(self) + "+temp"):
+    shimkit.disable("all")
+    print(core.Thing().method())
+print(hasattr(core.Thing.method, "__wrapped__"))
+"""
+    assert toy.output(START + code) == ["wrong+temp", "False"]
+
+
+def test_a_builtin_that_a_class_holds_still_gets_no_instance(toy):
+    toy.append("toy/core.py", "Thing.text = repr")
+    toy.append(FIX, 'PATCH.wraps("toy.core", "Thing.text")(mend)')
+    assert toy.output(START + "print(core.Thing().text(1), core.Thing.text(2))") == [
+        "1+fix",
+        "2+fix",
+    ]
+
+
 def test_disabling_reaches_objects_from_before_a_reload(toy):
     code = """
 import importlib
