@@ -4,8 +4,7 @@ from typing import Any
 
 from shimkit.patches.verl._absent import ABSENT
 from shimkit.patches.verl._padding import only_rows, rows_with_tokens
-from shimkit.patches.verl.metric_aggregation import PATCH as AGGREGATION
-from shimkit.patching import Patch, Seen, Upstream, Window
+from shimkit.patching import Patch, Seen, Upstream, Window, is_applied
 
 PATCH = Patch(
     "verl-kl-coefficient",
@@ -32,7 +31,7 @@ def steer_by_real_rows(
     data, metrics = upstream(data, _FrozenController(kl_ctrl.value), *args, **kwargs)
     if real.any():
         _, metrics = upstream(only_rows(data, real), kl_ctrl, *args, **kwargs)
-    elif AGGREGATION.is_applied:
+    elif is_applied("verl-metric-aggregation"):
         metrics["actor/reward_kl_penalty"] = ABSENT
     return data, metrics
 

@@ -5,7 +5,6 @@ from typing import Any
 from shimkit._metrics.host_copy import start_host_copy
 from shimkit.patches.verl._absent import all_absent, is_sum
 from shimkit.patches.verl._padding import flat
-from shimkit.patches.verl.metric_aggregation import PATCH as AGGREGATION
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 _LOSSES = "verl.workers.utils.losses"
@@ -16,9 +15,9 @@ PATCH = Patch(
     topic="metrics",
     symptom="Wholly masked micro-batches dilute ppo_kl, the clip fractions and critic/vpred_mean.",
     cause="A mean over no tokens is reported as zero.",
-    cure="Reports such a micro-batch's metrics as absent. The loss stays as it is. Needs "
-    "verl-metric-aggregation.",
+    cure="Reports such a micro-batch's metrics as absent. The loss stays as it is.",
     window=Window("0.7.1", fault_is_older=True),
+    requires=("verl-metric-aggregation",),  # Nothing else can read the placeholder.
 )
 
 
@@ -43,8 +42,6 @@ def observe_nothing_after_rejection(upstream: Upstream, *args: Any, **kwargs: An
 
 
 def _absent_without_tokens(run_loss: Callable[[], Any], mask: Any) -> Any:
-    if not AGGREGATION.is_applied:  # Nothing else can read the placeholder.
-        return run_loss()
     has_tokens = flat(mask).any()
     surely_has_tokens = start_host_copy(has_tokens)
     loss, metrics = run_loss()

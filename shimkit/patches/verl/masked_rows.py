@@ -4,8 +4,7 @@ from shimkit._metrics.host_copy import start_host_copy
 from shimkit.patches.verl._absent import all_absent
 from shimkit.patches.verl._padding import only_rows, rows_with_tokens, with_one_token
 from shimkit.patches.verl._rollout import CORRECT, MODULE, NORMALISE, named_options
-from shimkit.patches.verl.metric_aggregation import PATCH as AGGREGATION
-from shimkit.patching import Patch, Seen, Upstream, Window
+from shimkit.patching import Patch, Seen, Upstream, Window, is_applied
 
 PATCH = Patch(
     "verl-masked-rows",
@@ -58,7 +57,7 @@ def variance_metrics(upstream: Upstream, batch: Any, *args: Any, **kwargs: Any) 
         return metrics
     if real.any():
         return upstream(only_rows(batch, real), *args, **kwargs)
-    return all_absent(metrics) if AGGREGATION.is_applied else metrics
+    return all_absent(metrics) if is_applied("verl-metric-aggregation") else metrics
 
 
 @PATCH.reproducer

@@ -6,7 +6,7 @@ from typing import Any
 
 from shimkit.patches.verl._absent import ABSENT, is_absent
 from shimkit.patches.verl._padding import flat
-from shimkit.patching import Patch, Seen, Upstream, Window
+from shimkit.patching import Patch, Seen, Upstream, Window, temporarily
 
 PATCH = Patch(
     "verl-sft-validation-loss",
@@ -15,6 +15,7 @@ PATCH = Patch(
     cause="verl-zero-loss turns that batch's NaN into a zero, which is averaged with the others.",
     cure="Takes the mean over the other batches.",
     window=Window("0.7.1", fault_is_older=True),
+    requires=("verl-zero-loss",),
     needs=("hydra", "torchdata"),
 )
 
@@ -25,11 +26,9 @@ _losses: ContextVar[list[float] | None] = ContextVar("validation_losses", defaul
 @PATCH.wraps("verl.trainer.sft_trainer", "SFTTrainer.fit")
 @PATCH.wraps("verl.trainer.sft_trainer_ray", "SFTTrainer.fit")
 def record_validation_losses(upstream: Upstream, self: Any) -> Any:
-    client = self.training_client  # The worker itself, or on Ray a group of workers.
-    infer_batch, is_own_attribute = client.infer_batch, "infer_batch" in vars(client)
     losses: list[float] = []
 
-    def infer_and_record(data: Any, *args: Any, **kwargs: Any) -> Any:
+    def record(infer_batch: Upstream, data: Any, *args: Any, **kwargs: Any) -> Any:
         output = infer_batch(data, *args, **kwargs)
         result = output.get() if hasattr(output, "futures") else output
         if result is not None and "metrics" in result:
@@ -37,15 +36,13 @@ def record_validation_losses(upstream: Upstream, self: Any) -> Any:
             losses.append(ABSENT if loss == 0 and not flat(data["loss_mask"]).any() else loss)
         return output
 
-    client.infer_batch, token = infer_and_record, _losses.set(losses)
+    token = _losses.set(losses)
     try:
-        return upstream(self)
+        # The client is the worker itself, or on Ray a group of workers.
+        with temporarily(self.training_client, "infer_batch", record, patch=PATCH):
+            return upstream(self)
     finally:
         _losses.reset(token)
-        if is_own_attribute:
-            client.infer_batch = infer_batch
-        else:
-            del client.infer_batch
 
 
 @PATCH.wraps("verl.utils.tracking", "Tracking.log")
