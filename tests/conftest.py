@@ -10,6 +10,7 @@ from shimkit._core import wrapping
 from shimkit._core.arming import ARMING
 from shimkit._core.rebinding import PARTIALS
 from shimkit._rigs.reproducing import offline_environment
+from support.patches import left_in_other_packages, switched
 from support.toy import Toy
 
 # The libraries read these as they are imported, which is before any fixture runs.
@@ -43,6 +44,13 @@ def pytest_collection_finish():
     # The libraries are in by now. Setting their objects aside speeds up forks and switches.
     gc.freeze()
     PARTIALS.find()  # Once, and not again in each forked rank that switches a patch.
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _nothing_is_left_once_all_is_off():
+    yield
+    with switched(off=["all"]):
+        assert left_in_other_packages() == []
 
 
 @pytest.fixture(autouse=True)

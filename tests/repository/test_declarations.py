@@ -116,8 +116,17 @@ def test_a_patch_is_complete_and_named_after_its_file(patch):
     assert patch.group in ("", *REGISTRY.catalogue.groups)
     assert patch.opt_in or not patch.group
     for target in patch.targets:
-        assert {*target.outside, *target.inside} <= PATCHES.keys()
+        assert {*target.outside, *target.inside} <= REGISTRY.known_ids()
     assert bool(patch.window.last) >= bool(patch.window.fixed)
+
+
+@pytest.mark.parametrize("patch", PATCHES.values(), ids=PATCHES)
+def test_a_required_patch_is_there_on_every_release_that_needs_it(patch):
+    for required in map(PATCHES.__getitem__, patch.requires):
+        assert required not in (patch, *REGISTRY.dependants_of(patch.id))
+        if required.library is patch.library:
+            for release in (patch.window.first, patch.window.last or patch.library.tested):
+                assert required.window.place(release, patch.library.tested) == "inside"
 
 
 def test_the_guides_patch_works_as_written_and_retires(toy):

@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 import shimkit
+from shimkit._core.registry import REGISTRY
 from shimkit.patches import LIBRARIES
+from support.not_yet_apart import IMPORTED_BY_ANOTHER
 from support.processes import run
 
 PACKAGE = Path(shimkit.__file__).parent
@@ -77,6 +79,23 @@ def test_a_patch_uses_the_public_module_and_no_other_librarys_patch(module):
     }
     folders = {name.split(".")[2] for name in IMPORTS[module] if layer_of(name) == "patches"}
     assert folders <= {module.split(".")[2]}
+
+
+def test_nothing_imports_a_patch_file():
+    """Shared code goes in a file that starts with `_`; `requires` and `is_applied` take ids."""
+    is_patch_file = re.compile(r"shimkit\.patches\.\w+\.[a-z]").match
+    known = {
+        "shimkit.patches." + i.replace("-", ".", 1).replace("-", "_") for i in IMPORTED_BY_ANOTHER
+    }
+    importers = {
+        module: set(filter(is_patch_file, names - known)) for module, names in IMPORTS.items()
+    }
+    assert {module: names for module, names in importers.items() if names} == {}
+
+
+def test_every_id_that_the_code_asks_after_exists():
+    source = "".join(path.read_text() for path in FILES.values())
+    assert set(re.findall(r'is_applied\(\s*"(.*?)"', source)) <= REGISTRY.known_ids()
 
 
 def test_the_core_and_the_commands_know_no_library():

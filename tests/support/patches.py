@@ -6,11 +6,16 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
+from types import FunctionType
 from unittest import mock
 
 import shimkit
+from shimkit._core import settings
 from shimkit._core.arming import ARMING
+from shimkit._core.rebinding import namespace_of
 from shimkit._core.registry import REGISTRY
+from support.not_yet_apart import LEFT_BEHIND, NEED_ANOTHER
 
 PATCHES = {patch.id: patch for patch in REGISTRY.all_patches()}
 assert not REGISTRY.broken_files, REGISTRY.broken_files
@@ -42,6 +47,7 @@ def assert_three_ways(patch_id, *, affected):
     """The fault shows with the patch off and is gone with it on, or the patch stays out.
 
     The caller says whether this release is `affected`, from its own table and not the patch's.
+    An affected release is also mended with the library's other patches off.
     """
     patch = PATCHES[patch_id]
     with switched(off=[patch_id]):
@@ -52,6 +58,51 @@ def assert_three_ways(patch_id, *, affected):
     assert off.fault == affected, off.text
     assert not on.fault, on.text
     assert state in (("applied",) if affected else ("fixed-upstream", "not-affected"))
+    if affected and patch_id not in NEED_ANOTHER:
+        assert_works_alone(patch_id)
+
+
+def with_requirements(patch_id):
+    required = map(with_requirements, PATCHES[patch_id].requires)
+    return {patch_id}.union(*required)
+
+
+def assert_works_alone(patch_id):
+    """Of its library's patches, it needs only those that it `requires`."""
+    patch, kept = PATCHES[patch_id], with_requirements(patch_id)
+    settings._warned.clear()  # A reproducer may look for a warning that is given once.
+    with switched(on=kept, off=set(ids_of(patch.library.name)) - kept):
+        alone = patch.reproduce()
+        assert state_of(patch_id) == "applied"
+    assert not alone.fault, f"with the library's other patches off: {alone.text}"
+
+
+def left_in_other_packages():
+    """Name each function of shimkit's that another package's module or class holds."""
+    ours = os.path.dirname(shimkit.__file__) + os.sep
+
+    def search(label, namespace, depth):
+        for name, value in list(namespace.items()):
+            if type(value) in (classmethod, staticmethod):
+                value = value.__func__
+            if type(value) is FunctionType and value.__code__.co_filename.startswith(ours):
+                yield f"{label}.{name}"
+            elif depth == 0 and issubclass(type(value), type):
+                if vars(value).get("__module__") == label:
+                    yield from search(f"{label}.{name}", vars(value), 1)
+            elif depth == 1 and issubclass(type(value), dict):  # Such as a pickler's table.
+                table = dict(dict.items(value)) | getattr(value, "__dict__", {})
+                yield from search(f"{label}.{name}", table, 2)
+
+    installed = tuple({sysconfig.get_path(kind) for kind in ("purelib", "platlib", "stdlib")})
+    found = []
+    for name, module in list(sys.modules.items()):
+        namespace = namespace_of(module)
+        # Ray's two wrappers are no patch: they carry the settings, the switching off included.
+        is_exempt = name.partition(".")[0] in ("shimkit", "ray")
+        if not is_exempt and str(namespace.get("__file__")).startswith(installed):
+            found += search(name, namespace, 0)
+    return [name for name in found if not name.startswith(LEFT_BEHIND)]
 
 
 def assert_stays_out(patch_id, state):
