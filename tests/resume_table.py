@@ -10,7 +10,7 @@ from shimkit._rigs.reproducing import offline_environment
 
 
 def main():
-    from support.oracle import CHAINS, DEFAULTS, EVERYTHING, GRID, only
+    from support.oracle import CHAINS, EVERYTHING, GRID, only
     from support.patches import switched
     from support.streams import RELEASE
 
@@ -25,7 +25,6 @@ def main():
     for patches, chains in (
         (switched(off=["all"]), CHAINS[:1]),
         (switched(off=["all"]), CHAINS),
-        (only(DEFAULTS), CHAINS),
         (only(EVERYTHING), CHAINS),
     ):
         with patches:

@@ -75,12 +75,3 @@ def shimkit_warnings() -> Iterator[list[str]]:
 
 def _spell(rows: list[int]) -> str:
     return "rows " + " ".join(map(str, rows[:3]))
-
-
-def resume_in_later_epoch() -> tuple[list[int], list[int]]:
-    """Stop in epoch 1 and resume without `set_epoch`. Return the rows before and after."""
-    stream, resumed = source(), source()
-    stream.set_epoch(1)
-    before = numbers(itertools.islice(stream, 5))
-    resumed.load_state_dict(stream.state_dict())
-    return before, numbers(resumed)

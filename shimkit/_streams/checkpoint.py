@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypedDict, get_args, get_origin, get_type_hi
 from shimkit._core.patch import Patch, Upstream
 from shimkit._streams import marks
 from shimkit._streams.marks import Mark, State
-from shimkit._streams.pipeline import MODULE, nodes
+from shimkit._streams.pipeline import MODULE, steps
 from shimkit._streams.side_table import SideTable
 
 KEY = "shimkit"
@@ -81,7 +81,7 @@ def _may_get_marks(dataset: Any) -> bool:
     tests = tuple(marker.may_mark for patch, marker in _markers.items() if patch.is_applied)
     root, known = dataset._ex_iterable, _markable[dataset._ex_iterable]
     if tests not in known:
-        known[tests] = any(test(node) for node in nodes(root) for test in tests)
+        known[tests] = any(test(node) for node in steps(root) for test in tests)
     return known[tests]
 
 
@@ -200,9 +200,10 @@ def _check_fields(value: Any, expected: Any, name: str) -> None:
             _check_fields(item, get_args(expected)[0], name)
     elif is_typeddict(expected):
         for field, field_type in get_type_hints(expected).items():
-            if field not in value:
+            if field in value:
+                _check_fields(value[field], field_type, f"{name}.{field}")
+            elif field in expected.__required_keys__:
                 raise ValueError(f"{name} lacks the field {field!r}")
-            _check_fields(value[field], field_type, f"{name}.{field}")
 
 
 def take_marks_out(state: State) -> tuple[State, list[_Entry]]:

@@ -4,19 +4,32 @@ Each mark holds an earlier state of the node's input, and says how far to go on 
 resume, the cursor rewinds the input to that state, and the node reads up to where it was.
 """
 
+import contextlib
 import copy
 import itertools
 import operator
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypedDict, TypeVar, cast
 
 from shimkit._streams import marks
 from shimkit._streams.marks import Mark, State
-from shimkit._streams.pipeline import CONCATENATION, nodes_sharing_state, relink
+from shimkit._streams.pipeline import CONCATENATION, nodes_sharing_state, relink, view_nodes
+from shimkit._streams.replay_bounds import (
+    Bounds,
+    PositionMissedError,
+    has_arrived,
+    is_being_replayed,
+)
 
 _M = TypeVar("_M", bound=Mark)
 _SCALARS = frozenset({int, str, bool, float, type(None)})
+
+
+class ReplayMark(TypedDict, total=False):
+    # Whether the input's state beside the mark is where the replay must end. Not so in a save from
+    # a signal handler that came in the middle of a read, nor known in those of shimkit 0.1.0.
+    settled: bool
 
 
 class Cursor(Generic[_M]):
@@ -24,6 +37,7 @@ class Cursor(Generic[_M]):
 
     def __init__(self, patch_id: str, node: Any) -> None:
         self.node = node
+        self.source = node.ex_iterable
         # Nodes that share a dict are told apart by how far they stand above its owner.
         self._height = len(nodes_sharing_state(node)) - 1
         self._key = f"{marks.PREFIX}{patch_id}/{self._height}"
@@ -44,7 +58,7 @@ class Cursor(Generic[_M]):
 
     def input_state(self) -> State:
         """Return a snapshot of the input, with the marks of the nodes below this one."""
-        state = self.node.ex_iterable._state_dict
+        state = self.source._state_dict
         if state is self.node._state_dict:
             below = {k: v for k, v in marks.attached_marks(state).items() if self._is_below(k)}
             state = marks.without_marks(state) | below
@@ -52,7 +66,7 @@ class Cursor(Generic[_M]):
         return cast(State, snapshot)
 
     def rewind_input(self, snapshot: State) -> None:
-        source = self.node.ex_iterable
+        source = self.source
         linked = source._state_dict
         ours = marks.attached_marks(linked) if linked is self.node._state_dict else {}
         source._init_state_dict()
@@ -62,6 +76,31 @@ class Cursor(Generic[_M]):
         marks.attach_marks(source._state_dict, kept)
         relink(source, linked)
         marks.attach_marks(linked, kept)
+
+    @contextlib.contextmanager
+    def replaying(self, start: State, position: State) -> Iterator[None]:
+        """Rewind the input to `start`, for a block that reads it up to `position` from `source`.
+
+        If it does not arrive there, this puts it back at `position` and raises PositionMissedError.
+        """
+        loaded = dict(self.loaded or {})
+        is_settled, state = loaded.pop("settled", False), self.node._state_dict
+        marks.attach_marks(state, marks.attached_marks(state) | {self._key: loaded})
+        if not is_being_replayed(self.node):
+            self.source = view_nodes(self.node.ex_iterable)
+        self.rewind_input(start)
+        bounds = Bounds(self.source, position if is_settled else None)
+        try:
+            yield
+            now = self.source._state_dict
+            if is_settled and not has_arrived(self.source, now, position, start=start):
+                raise PositionMissedError
+            bounds.lift()
+        except PositionMissedError:
+            if not is_being_replayed(self.node):
+                self.source = self.node.ex_iterable
+                self.rewind_input(position)
+            raise
 
     def _is_below(self, key: str) -> bool:
         return int(key.rpartition("/")[2]) < self._height

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
-from shimkit._streams.pipeline import MODULE, copy_nodes, shallow_copy
-from shimkit._streams.steps import random_state, shards_of, steps
+from shimkit._streams.pipeline import MODULE, copy_nodes, shallow_copy, steps
+from shimkit._streams.steps import random_state, shards_of
 
 
 class Cut(NamedTuple):

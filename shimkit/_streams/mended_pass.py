@@ -43,7 +43,7 @@ class Pass:
             warn_once(
                 f"This checkpoint was saved from a stream with the fault that {patch.id} mends: "
                 f"{patch.symptom} Its position would mean other rows in the mended stream, so the "
-                "stream goes on from it as it was, fault included, until the next set_epoch(). To "
+                "stream goes on from it as it was, fault included, until this epoch ends. To "
                 "have the mended stream now, start the data over: do not load the dataset's state."
             )
             return False

@@ -32,21 +32,28 @@ def is_a(node: Any, class_name: str) -> bool:
     return any(base.__name__ == class_name for base in type(node).__mro__)
 
 
-def children(node: Any) -> list[Any]:
-    if getattr(node, "_interleaved", None) is not None:  # From 5.1 on, built for each pass.
-        return [node._interleaved]
-    return [node.ex_iterable] if hasattr(node, "ex_iterable") else getattr(node, "ex_iterables", [])
+def inputs(step: Any) -> list[Any]:
+    return [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
 
 
-def nodes(root: Any) -> Iterator[Any]:
-    yield root
-    for child in children(root):
-        yield from nodes(child)
+def running_inputs(step: Any) -> list[Any]:
+    """From 5.1 on, a step may read from another input than its own, built for each pass."""
+    return inputs(step) if getattr(step, "_interleaved", None) is None else [step._interleaved]
+
+
+def steps(root: Any) -> Iterator[Any]:
+    """Walk a pipeline, each step before its inputs."""
+    waiting = [root]  # Nested generators would cost a call for each level, at each step.
+    while waiting:
+        step = waiting.pop()
+        yield step
+        waiting += inputs(step)[::-1]
 
 
 def nodes_sharing_state(node: Any) -> list[Any]:
     """Return `node`, and the nodes below it that have the very same state dict."""
-    below = [child for child in children(node) if child._state_dict is node._state_dict]
+    state = node._state_dict
+    below = [each for each in running_inputs(node) if getattr(each, "_state_dict", ()) is state]
     return [node, *nodes_sharing_state(below[0])] if below else [node]
 
 
@@ -78,9 +85,10 @@ def flatten(row_chunks: Iterable[Iterable[Any]]) -> Iterator[Any]:
     return itertools.chain.from_iterable(row_chunks)
 
 
-def is_in_a_worker() -> bool:
+def worker_info() -> Any:
+    """Return torch's record of this DataLoader worker, or None outside one."""
     loaders = sys.modules.get("torch.utils.data")
-    return loaders is not None and loaders.get_worker_info() is not None
+    return loaders and loaders.get_worker_info()
 
 
 def at_start(state: Any) -> bool:

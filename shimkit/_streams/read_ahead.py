@@ -18,9 +18,9 @@ from shimkit._streams.pipeline import (
     State,
     flatten,
     is_a,
-    nodes,
     shallow_copy,
     source_states,
+    steps,
 )
 
 # Small tables share a snapshot of the input, which costs as much as many rows do.
@@ -46,7 +46,7 @@ def may_read_ahead(node: Any) -> bool:
         # Upstream's own cure: tables of just the size that the next step takes.
         and not is_a(node.ex_iterable, "RebatchedArrowExamplesIterable")
         # Any source will do: sharding can leave a rank or worker with only that one.
-        and any(each.iter_arrow for each in nodes(node.ex_iterable))
+        and any(each.iter_arrow for each in steps(node.ex_iterable))
     )
 
 

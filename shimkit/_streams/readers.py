@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shimkit._core.patch import Patch, Upstream
-from shimkit._streams.pipeline import MODULE, is_a
-from shimkit._streams.steps import PREPARE, worker_info
+from shimkit._streams.pipeline import MODULE, is_a, worker_info
+from shimkit._streams.steps import PREPARE
 
 _WRAPPERS_DEEP = 4
 

@@ -6,10 +6,12 @@ buffer of input, an *anchor* notes the generator, the counts and the state of th
 Say the buffer holds 1,000 rows, and the job stops at row 500,000. A resume goes back to the anchor
 at row 483,000, fills the buffer with 1,000 placeholders for the rows that it held then, and runs
 to row 500,000, discarding what comes out. If every placeholder has come out by then, the buffer is
-provably what it was. If not, the resume tries again from an older anchor.
+provably what it was. If not, the resume tries again from an older anchor. If the input does not
+end up at the saved position, it has not repeated, and the shuffle goes on as upstream's would.
 """
 
 import copy
+import inspect
 import itertools
 import logging
 import zlib
@@ -18,14 +20,17 @@ from typing import Any, TypedDict
 
 from shimkit._core.patch import Upstream
 from shimkit._core.settings import warn_once
-from shimkit._streams.cursor import Cursor, ItemCounter
+from shimkit._streams.cursor import Cursor, ItemCounter, ReplayMark
 from shimkit._streams.pipeline import State, at_start, flatten, shallow_copy
+from shimkit._streams.replay_bounds import PositionMissedError, is_being_replayed
 
 # How many buffers back the two saved anchors lie. A row outlives n buffers of input with a chance
 # of exp(-n), so the first nearly always does, and the second is there for when it does not.
 NEAR, FAR = 17, 40
 # A shuffle that merges tables lets its rows go sooner, and reads several buffers ahead.
 NEAR_IF_MERGING = 13
+# An anchor costs as much as 50 plain rows do, so a small buffer does not get one each time.
+LEAST_ROWS_PER_ANCHOR = 1000
 
 _PLACEHOLDER = object()
 _IS_PLACEHOLDER = "__shimkit_placeholder__"
@@ -50,7 +55,7 @@ class ShuffleSettings(TypedDict):
     format: str
 
 
-class ShuffleMark(TypedDict):
+class ShuffleMark(ReplayMark):
     shuffle: ShuffleSettings
     yielded: int
     anchors: list[Anchor]  # Oldest first.
@@ -62,6 +67,7 @@ class ShuffleCursor(Cursor[ShuffleMark]):
 
     def __init__(self, patch_id: str, shuffle: Any, upstream: Upstream, *, arrow: bool) -> None:
         super().__init__(patch_id, shuffle)
+        self._patch_id = patch_id
         self._upstream = upstream
         self._arrow = arrow
         self._settings: ShuffleSettings = {
@@ -77,25 +83,28 @@ class ShuffleCursor(Cursor[ShuffleMark]):
             yielded=self._run.yielded.count,
             anchors=self._run.saved_anchors,
             done=self._done,
+            settled=self._run.is_between_rows(),
         )
 
     def row_chunks(self) -> Iterator[Iterable[Any]]:
         """Yield the rest of the pass, for `flatten`."""
         loaded, position = self.loaded, self.input_state()
         if loaded is None:
-            if not at_start(position):
-                _warn_of_inexact_resume("it was saved without this patch, or edited")
-            self._start_empty(position)
+            obstacle = "" if at_start(position) else "it was saved without this patch, or edited"
         elif changed := " and ".join(self._changed_settings(loaded["shuffle"])):
-            advice = " (a shuffle needs a fixed seed)" if "seed" in changed else ""
-            _warn_of_inexact_resume(f"its {changed} changed since it was saved{advice}")
-            self._start_empty(position)
+            obstacle = f"its {changed} changed since it was saved"
         elif loaded["done"]:
             return
-        elif not self._replay(loaded):
-            self.rewind_input(position)
-            _warn_of_inexact_resume("its input is not what it was")
-            self._start_empty(position)
+        else:
+            obstacle = self._replay(loaded, position)
+        if obstacle:
+            warn_once(
+                f"This shuffle cannot be resumed exactly by {self._patch_id}: {obstacle}. It goes "
+                "on as it would without shimkit, and the rows that were in the buffer are skipped."
+            )
+        if obstacle or loaded is None:
+            rng = self.node.generator.bit_generator.state
+            self._start([Anchor(input=position, read=0, yielded=0, blanks=0, rng=rng)])
         self.publish()
         try:
             yield self._run.outputs
@@ -106,34 +115,31 @@ class ShuffleCursor(Cursor[ShuffleMark]):
     def _changed_settings(self, saved: Mapping[str, object]) -> list[str]:
         return [name for name, now in self._settings.items() if saved[name] != now]
 
-    def _start_empty(self, position: State) -> None:
-        rng = self.node.generator.bit_generator.state
-        self._start([Anchor(input=position, read=0, yielded=0, blanks=0, rng=rng)])
-
     def _start(self, anchors: list[Anchor]) -> None:
-        self._run = _ShuffleRun(self.node, self._upstream, self._arrow, anchors, self.input_state)
+        shuffle = shallow_copy(self.node, ex_iterable=self.source)
+        self._run = _ShuffleRun(shuffle, self._upstream, self._arrow, anchors, self.input_state)
 
-    def _replay(self, loaded: ShuffleMark) -> bool:
+    def _replay(self, loaded: ShuffleMark, position: State) -> str:
+        """Rebuild the buffer, or say why that failed and leave the input at `position`."""
         anchors = list(loaded["anchors"])
-        while anchors:
-            self.rewind_input(anchors[-1]["input"])
-            self._start(anchors)
-            if self._run.catch_up(loaded["yielded"]):
-                return True
+        try:
+            while anchors:
+                with self.replaying(anchors[-1]["input"], position):
+                    self._start(anchors)
+                    self._run.catch_up(loaded["yielded"])
+                if not self._run.placeholders:
+                    return ""
+                self._run.close()
+                anchors.pop()
+                if anchors:
+                    _logger.warning("a row stayed long in the shuffle: replaying further back")
+        except PositionMissedError:
             self._run.close()
-            anchors.pop()
-            if anchors:
-                _logger.warning(
-                    "a row stayed unusually long in the shuffle: replaying further back"
-                )
-        return False
-
-
-def _warn_of_inexact_resume(reason: str) -> None:
-    warn_once(
-        f"This shuffle cannot be resumed exactly: {reason}. It goes on as it would "
-        "without shimkit, and the rows that were in the buffer are skipped."
-    )
+            if is_being_replayed(self.node):
+                raise
+            return "its input is not what it was, as under a filter that remembers or draws rows"
+        self.rewind_input(position)
+        return f"a row has stayed in it for over {FAR} buffers of input"
 
 
 class _ShuffleRun:
@@ -149,11 +155,12 @@ class _ShuffleRun:
     ) -> None:
         start = anchors[-1]
         self._size = shuffle.buffer_size
+        self._rows_per_anchor = max(self._size, LEAST_ROWS_PER_ANCHOR)
         self._input_state = input_state
         self._anchors = list(anchors)
         self.saved_anchors = list(anchors)
         self._read = start["read"]
-        self._placeholders = start["blanks"]
+        self.placeholders = start["blanks"]
         self.yielded = ItemCounter(start["yielded"])
         # Rows yielded beyond one for each item; only merged tables have any.
         self._extra_rows = start["read"] - start["blanks"] - start["yielded"]
@@ -163,17 +170,26 @@ class _ShuffleRun:
         merges = arrow and _merges_tables(shuffle, upstream)
         self._near = NEAR_IF_MERGING if merges else NEAR
         feed = self._feed_tables() if merges else flatten(self._feed_items())
-        outputs = upstream(
+        shuffled = upstream(
             shallow_copy(shuffle, ex_iterable=_FixedInput(feed), generator=self._rng)
         )
-        self.outputs = self.yielded.over(self._count_tables(outputs) if merges else outputs)
+        self._shuffled: Any = shuffled
+        self._was_between_rows = False
+        self.outputs = self.yielded.over(self._count_tables(shuffled) if merges else shuffled)
 
-    def catch_up(self, yielded: int) -> bool:
-        """Discard what was yielded before the save, and say whether the buffer is whole."""
+    def is_between_rows(self) -> bool:
+        """Say whether the shuffle waits to be asked, and is not reading or broken off in a read."""
+        if inspect.isgenerator(self._shuffled):
+            return inspect.getgeneratorstate(self._shuffled) == inspect.GEN_SUSPENDED
+        return self._was_between_rows
+
+    def catch_up(self, yielded: int) -> None:
+        """Discard what was yielded before the save."""
         for _, content in itertools.islice(self.outputs, yielded - self.yielded.count):
             if content is _PLACEHOLDER:
-                self._placeholders -= 1
-        return bool(self._placeholders == 0 and self.yielded.count == yielded)
+                self.placeholders -= 1
+        if self.yielded.count != yielded:
+            raise PositionMissedError
 
     def close(self) -> None:
         """Let go of the buffer and the input.
@@ -181,14 +197,15 @@ class _ShuffleRun:
         The input may have prefetching threads. They have to stop before its state is rewound, and
         stopping them from the cycle collector can deadlock.
         """
-        self.outputs = self._source = iter(())
+        self._was_between_rows = self.is_between_rows()
+        self.outputs = self._source = self._shuffled = iter(())
 
     def _feed_items(self) -> Iterator[Iterable[Any]]:
-        yield itertools.repeat((0, _PLACEHOLDER), self._placeholders)
+        yield itertools.repeat((0, _PLACEHOLDER), self.placeholders)
         for first in self._source:
             yield (first,)
-            yield itertools.islice(self._source, max(self._size - 1, 0))
-            self._advance(self._size)
+            yield itertools.islice(self._source, self._rows_per_anchor - 1)
+            self._advance(self._rows_per_anchor)
 
     def _feed_tables(self) -> Iterator[Any]:
         """Feed a shuffle that merges tables: here a placeholder is a row with a flag column."""
@@ -197,7 +214,7 @@ class _ShuffleRun:
         def flagged(table: Any, is_placeholder: bool) -> Any:
             return table.append_column(_IS_PLACEHOLDER, [np.full(len(table), is_placeholder)])
 
-        to_feed = has_placeholders = self._placeholders
+        to_feed = has_placeholders = self.placeholders
         for key, table in self._source:
             if to_feed and len(table):
                 yield key, flagged(table.take(np.zeros(to_feed, dtype=int)), True)
@@ -206,20 +223,21 @@ class _ShuffleRun:
             self._advance(len(table))
 
     def _count_tables(self, outputs: Iterable[Any]) -> Iterator[Any]:
+        has_flags = self.placeholders > 0
         for key, table in outputs:
             self._extra_rows += len(table) - 1
-            if _IS_PLACEHOLDER in table.column_names:
-                if self._placeholders:
-                    self._placeholders -= int(table[_IS_PLACEHOLDER].to_numpy().sum())
+            if has_flags:
+                if self.placeholders:
+                    self.placeholders -= int(table[_IS_PLACEHOLDER].to_numpy().sum())
                 yield key, table.drop_columns(_IS_PLACEHOLDER)
             else:
                 yield key, table
 
     def _advance(self, rows: int) -> None:
-        """Count rows that the shuffle has taken in, and set an anchor after each buffer of them."""
+        """Count rows that the shuffle has taken in, and set an anchor if one is due."""
         self._read += rows
-        size = max(self._size, 1)
-        if self._read // size == self._anchors[-1]["read"] // size:
+        size, interval = max(self._size, 1), self._rows_per_anchor
+        if self._read // interval == self._anchors[-1]["read"] // interval:
             return
         rng, yielded = self._rng.restart_point()
         self._anchors.append(
@@ -244,6 +262,7 @@ class _WatchedGenerator:
     def __init__(self, generator: Any, state: State, yielded: ItemCounter) -> None:
         self._generator = copy.deepcopy(generator)
         self._generator.bit_generator.state = state
+        self.permutation = self._generator.permutation  # Called for each row, at buffer_size=1.
         self._yielded = yielded
         self._before_draw: tuple[State, int] | None = None
 

@@ -1,28 +1,13 @@
 """What the steps of a `datasets` pipeline do when it is shared out or shuffled."""
 
-import sys
-from collections.abc import Iterator
 from typing import Any
 
-from shimkit._streams.pipeline import CONCATENATION, is_a
+from shimkit._streams.pipeline import CONCATENATION, inputs, is_a, steps
 
 SKIP = "SkipExamplesIterable"
 TAKE = "TakeExamplesIterable"
 COLUMN_CONCATENATION = "HorizontallyConcatenatedMultiSourcesExamplesIterable"
 PREPARE = "IterableDataset._prepare_ex_iterable_for_iteration"
-
-
-def inputs(step: Any) -> list[Any]:
-    return [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
-
-
-def steps(root: Any) -> Iterator[Any]:
-    """Walk a pipeline as it was built, without the nodes that a pass adds for itself."""
-    waiting = [root]  # Nested generators would cost a call for each level, at each step.
-    while waiting:
-        step = waiting.pop()
-        yield step
-        waiting += inputs(step)[::-1]
 
 
 def is_skip_or_take(step: Any) -> bool:
@@ -48,9 +33,3 @@ def random_state(step: Any) -> str:
     """Return the seeded state of a step that draws random numbers, and otherwise nothing."""
     bits = getattr(getattr(step, "generator", None), "bit_generator", None)
     return "" if bits is None else str(bits.state)
-
-
-def worker_info() -> Any:
-    """Return torch's record of this DataLoader worker, or None outside one."""
-    loaders = sys.modules.get("torch.utils.data")
-    return loaders and loaders.get_worker_info()

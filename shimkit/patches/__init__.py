@@ -21,6 +21,9 @@ LIBRARIES = [
 GROUPS = ["exact-resume"]
 
 # A deleted patch's id stays accepted for good. The value is what `shimkit explain` says of it.
-RETIRED: "dict[str, str]" = {}
+RETIRED: "dict[str, str]" = {
+    "datasets-ignored-state": "Only warned. datasets-resume-epoch now cures that by default.",
+    "datasets-lossy-shuffle": "Only warned. datasets-exact-shuffle now cures that by default.",
+}
 
 CATALOGUE = Catalogue(__name__, __path__[0], LIBRARIES, GROUPS, RETIRED)

@@ -17,9 +17,8 @@ from support import streams
 from support.patches import PATCHES, ids_of, switched
 
 EVERYTHING = ids_of("datasets")
-DEFAULTS = [patch_id for patch_id in EVERYTHING if not PATCHES[patch_id].opt_in]
 # These mend the uninterrupted stream, so a resume is compared with the stream that they give.
-ROW_PATCHES = [patch_id for patch_id in DEFAULTS if PATCHES[patch_id].topic == "rows"]
+ROW_PATCHES = [patch_id for patch_id in EVERYTHING if PATCHES[patch_id].topic == "rows"]
 END = "end"  # A cut after the last item.
 EXHAUSTED = "exhausted"  # A cut after the iterator has said that there is no more.
 
@@ -83,10 +82,6 @@ class Pipeline:
     def __str__(self):
         epoch = [f"epoch{self.epoch}"] if self.epoch else []
         return "+".join([f"{self.source}{self.shards}", *self.steps, *epoch, self.consumer])
-
-    @property
-    def needs_opt_in(self):
-        return not streams.NEED_OPT_IN.isdisjoint(self.steps)
 
     def build(self):
         stream = streams.source(self.source, self.rows, self.shards)

@@ -159,4 +159,3 @@ STEPS = {
     "shuffle-tiny": lambda s: s.shuffle(seed=1, buffer_size=2),
     "batch-by-column": lambda s: s.batch(by_column="g", batch_size=4),
 }
-NEED_OPT_IN = {"shuffle", "shuffle-tiny", "batch-by-column"}

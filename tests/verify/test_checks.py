@@ -209,13 +209,16 @@ def test_a_stream_without_a_state():
     assert "has no state_dict()" in failures(shimkit.verify(lambda: range(9)))["resume"]
 
 
-def test_the_switch_that_cures_a_shuffle_is_tried_and_put_back():
-    report = shimkit.verify(lambda: table(range(900)).shuffle(seed=0, buffer_size=100))
+def test_a_shuffle_resumes_and_the_loss_without_its_patch_is_counted():
+    def build():
+        return table(range(900)).shuffle(seed=0, buffer_size=100)
+
+    assert shimkit.verify(build).ok
+    shimkit.disable("datasets-exact-shuffle")
+    report = shimkit.verify(build)
     assert list(failures(report)) == ["resume"]
     assert "each resume loses about 100 rows" in failures(report)["resume"]
-    assert "SHIMKIT_ENABLE=exact-resume cures this: tried" in failures(report)["resume"]
-    assert state_of("datasets-exact-shuffle") == "opt-in"
-    assert "SHIMKIT_ENABLE" not in os.environ
+    assert state_of("datasets-exact-shuffle") == "disabled"
 
 
 def test_a_patch_that_the_user_has_switched_off_is_tried():

@@ -3,14 +3,7 @@ from typing import Any
 
 from shimkit._streams.checkpoint import keep_marks
 from shimkit._streams.marks import PREFIX, read_marks
-from shimkit._streams.pipeline import (
-    MODULE,
-    TRACKER,
-    State,
-    flatten,
-    is_a,
-    since_oldest,
-)
+from shimkit._streams.pipeline import MODULE, TRACKER, State, flatten, is_a, since_oldest
 from shimkit._streams.shuffle_replay import ShuffleCursor, ShuffleMark
 from shimkit.patching import Patch, Seen, Upstream
 
@@ -30,11 +23,10 @@ PATCH = Patch(
     topic="resume",
     symptom="Each resume of a shuffled stream loses the rows in the buffer, and changes the order.",
     cause="The state holds the position of the shuffle's input, and nothing of the buffer.",
-    cure="Rebuilds the buffer by replaying at most 20 buffers of input.",
+    cure="Rebuilds the buffer by replaying the last 20 buffers of input or so, and checks that the "
+    "replay ends at the saved position.",
     window=since_oldest(),
     upstream=f"{TRACKER}/pull/8408",
-    opt_in=True,
-    group="exact-resume",
     probe=saves_nothing_of_its_own,
 )
 

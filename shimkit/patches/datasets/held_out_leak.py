@@ -3,9 +3,9 @@ from typing import Any, NamedTuple
 from weakref import ref
 
 from shimkit._streams.held_out import Cut, Selections, disagree, selections
-from shimkit._streams.pipeline import MODULE, TRACKER, State, is_a, since_oldest
+from shimkit._streams.pipeline import MODULE, TRACKER, State, is_a, since_oldest, steps
 from shimkit._streams.readers import Reading, before_reading
-from shimkit._streams.steps import SKIP, TAKE, is_skip_or_take, steps
+from shimkit._streams.steps import SKIP, TAKE, is_skip_or_take
 from shimkit.patching import Patch, Seen, Upstream, warn_once
 
 PATCH = Patch(

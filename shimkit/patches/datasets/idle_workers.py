@@ -1,16 +1,15 @@
 from typing import Any
 
 from shimkit._streams.mended_pass import starting_pass, track_passes
-from shimkit._streams.pipeline import CONCATENATION, MODULE, TRACKER, since_oldest
-from shimkit._streams.steps import (
-    COLUMN_CONCATENATION,
-    SKIP,
-    TAKE,
-    is_skip_or_take,
-    shards_of,
+from shimkit._streams.pipeline import (
+    CONCATENATION,
+    MODULE,
+    TRACKER,
+    since_oldest,
     steps,
     worker_info,
 )
+from shimkit._streams.steps import COLUMN_CONCATENATION, SKIP, TAKE, is_skip_or_take, shards_of
 from shimkit.patching import Patch, Seen, Upstream
 
 PATCH = Patch(

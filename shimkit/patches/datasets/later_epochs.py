@@ -3,14 +3,8 @@ from collections.abc import Callable
 from typing import Any
 
 from shimkit._streams.mended_pass import Pass, starting_pass, track_passes
-from shimkit._streams.pipeline import MODULE, copy_nodes, shallow_copy
-from shimkit._streams.steps import (
-    COLUMN_CONCATENATION,
-    inputs,
-    is_skip_or_take,
-    keeps_shard_order,
-    steps,
-)
+from shimkit._streams.pipeline import MODULE, copy_nodes, inputs, shallow_copy, steps
+from shimkit._streams.steps import COLUMN_CONCATENATION, is_skip_or_take, keeps_shard_order
 from shimkit.patching import Patch, Seen, Upstream, Window, warn_once
 
 PATCH = Patch(

@@ -1,6 +1,6 @@
 from typing import Any
 
-from shimkit._streams.pipeline import CONCATENATION, is_a, nodes
+from shimkit._streams.pipeline import CONCATENATION, is_a, steps
 from shimkit._streams.read_ahead import count_rows, may_read_ahead, owning_patch
 from shimkit.patching import Patch, Seen, Window
 
@@ -18,14 +18,14 @@ PATCH = Patch(
 
 
 def _is_left_reading_ahead(formatter: Any) -> bool:
-    is_concatenated = any(is_a(node, CONCATENATION) for node in nodes(formatter))
+    is_concatenated = any(is_a(node, CONCATENATION) for node in steps(formatter))
     return is_concatenated and may_read_ahead(formatter)
 
 
 def _may_mark(node: Any) -> bool:
     """The topmost formatter is added only as a pass starts, so a mixed source is sign enough."""
     if is_a(node, CONCATENATION):
-        return not node.iter_arrow and any(each.iter_arrow for each in nodes(node))
+        return not node.iter_arrow and any(each.iter_arrow for each in steps(node))
     return is_a(node, "MappedExamplesIterable") and _is_left_reading_ahead(node.ex_iterable)
 
 

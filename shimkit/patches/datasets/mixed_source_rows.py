@@ -2,8 +2,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shimkit._streams.mended_pass import Pass, track_passes
-from shimkit._streams.pipeline import is_a, is_in_a_worker
-from shimkit._streams.steps import inputs, steps, worker_info
+from shimkit._streams.pipeline import inputs, is_a, steps, worker_info
 from shimkit.patching import Patch, Seen, Window, warn_once
 
 PATCH = Patch(
@@ -51,7 +50,7 @@ def _has_tables_of_one_row(step: Any) -> bool:
 
 
 def _may_be_mended(step: Any) -> bool:
-    return hasattr(step, "ex_iterables") and is_in_a_worker() and _is_mixed(step)
+    return hasattr(step, "ex_iterables") and bool(worker_info()) and _is_mixed(step)
 
 
 track_passes(PATCH, _may_be_mended, keep_reading_rows)

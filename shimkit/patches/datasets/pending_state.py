@@ -12,9 +12,9 @@ from shimkit._streams.pipeline import (
     State,
     at_start,
     fresh_state,
-    is_in_a_worker,
     since_oldest,
     source_states,
+    worker_info,
 )
 from shimkit._streams.side_table import SideTable
 from shimkit.patching import Patch, Seen, Upstream
@@ -119,7 +119,7 @@ def _is_before_a_pass(dataset: Any, passes: _Passes) -> bool:
     states = [inspect.getgeneratorstate(it) if (it := ref()) else None for ref in passes.iterators]
     is_unread = states[-1:] == [inspect.GEN_CREATED] and not passes.has_pass_started_since_newest
     is_under_way = inspect.GEN_RUNNING in states or inspect.GEN_SUSPENDED in states
-    if is_in_a_worker() and passes.started_in_process != os.getpid():
+    if worker_info() and passes.started_in_process != os.getpid():
         # The position is the parent's. A wrapper may go on with the parent's pass.
         return not is_under_way or (is_unread and passes.is_newest_a_loaders)
     if is_under_way or not is_unread:

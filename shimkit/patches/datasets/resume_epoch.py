@@ -1,19 +1,20 @@
+import itertools
 from typing import Any
 
 from shimkit._streams.epochs import advance_epoch
 from shimkit._streams.pipeline import MODULE, State, at_start, fresh_state, since_oldest
-from shimkit.patching import Patch, Seen, Upstream
+from shimkit._streams.steps import PREPARE
+from shimkit.patching import Patch, Seen, Upstream, warn_once
 
 PATCH = Patch(
     "datasets-resume-epoch",
     topic="resume",
     symptom="Resuming in a later epoch starts over unless set_epoch() is called too.",
     cause="Upstream leaves the epoch to the caller.",
-    cure="Takes the epoch from the state, unless the dataset is in a later one already.",
+    cure="Takes the epoch from the state, unless the dataset is in a later one already. Warns "
+    "if set_epoch() then goes back to an earlier one.",
     window=since_oldest(fault_since="3.4.0"),
     upstream="https://github.com/pytorch/torchtitan/issues/1357",
-    opt_in=True,
-    group="exact-resume",
 )
 
 
@@ -30,9 +31,25 @@ def save_epoch_before_first_pass(upstream: Upstream, self: Any) -> Any:
     return fresh_state(self) if state["epoch"] < self.epoch and at_start(state) else state
 
 
+# The other patch hides the loaded state for a while.
+@PATCH.wraps(MODULE, PREPARE, outside=("datasets-worker-resume",))
+def warn_of_going_back(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
+    state = self._starting_state_dict
+    if state and state["epoch"] > self.epoch:
+        warn_once(
+            f"{PATCH.id} set the epoch of the loaded state, {state['epoch']}, but "
+            f"set_epoch({self.epoch}) was called after that: datasets ignores the state and starts "
+            f"over. Begin the loop over the epochs at {state['epoch']}."
+        )
+    return upstream(self, *args, **kwargs)
+
+
 @PATCH.reproducer
 def forget_set_epoch() -> Seen:
-    from shimkit._rigs.streams import ROWS, compare, resume_in_later_epoch, shimkit_warnings
+    from shimkit._rigs.streams import ROWS, compare, numbers, source
 
-    with shimkit_warnings():
-        return compare(*resume_in_later_epoch(), list(range(ROWS)))
+    stream, resumed = source(), source()
+    stream.set_epoch(1)
+    before = numbers(itertools.islice(stream, 5))
+    resumed.load_state_dict(stream.state_dict())
+    return compare(before, numbers(resumed), list(range(ROWS)))

@@ -3,6 +3,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from shimkit._streams.pipeline import MODULE, TRACKER, State, since_oldest
+from shimkit._streams.readers import streams_in
 from shimkit._streams.side_table import SideTable
 from shimkit.patching import Patch, Seen, Upstream
 
@@ -11,11 +12,9 @@ PATCH = Patch(
     topic="resume",
     symptom="After a resume, every later pass skips the same rows, unless set_epoch() is called.",
     cause="The loaded state is kept, and applied to each pass of its epoch.",
-    cure="Forgets the state once a pass has started from it.",
+    cure="Forgets the state once a pass from it has been read to its end. A peek leaves it.",
     window=since_oldest(),
     upstream=f"{TRACKER}/issues/7447",
-    opt_in=True,
-    group="exact-resume",
 )
 
 
@@ -30,23 +29,40 @@ _offers = SideTable(_Offer)
 @PATCH.wraps(MODULE, "IterableDataset.iter")
 def use_state_once(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
     state = self._starting_state_dict
+    if not state:
+        return upstream(self, *args, **kwargs)
     offer = _offers[self]
-    was_offered, offer.state = state is not None and offer.state is state, state
+    was_offered, offer.state = offer.state is state, state
     return _pass(self, lambda: upstream(self, *args, **kwargs), was_offered)
 
 
 def _pass(dataset: Any, start: Callable[[], Iterator[Any]], was_offered: bool) -> Iterator[Any]:
-    rows = start()
+    state, rows = dataset._starting_state_dict, start()
     first = list(itertools.islice(rows, 1))
-    state = dataset._starting_state_dict
-    if state and state["epoch"] <= dataset.epoch:
-        dataset._starting_state_dict = None
-        # A loader resumed at the end of a pass drops its first iterator unread, and means this one
-        # as the next pass.
-        if was_offered and not first:
-            rows = start()
     yield from first
     yield from rows
+    # A loader resumed at the end of a pass drops its first iterator unread, and means this one as
+    # the next pass.
+    if _forget(dataset, state) and was_offered and not first:
+        yield from start()
+
+
+def _forget(dataset: Any, state: State | None) -> bool:
+    is_used = state and state is dataset._starting_state_dict and state["epoch"] <= dataset.epoch
+    if is_used:
+        dataset._starting_state_dict = None
+    return bool(is_used)
+
+
+@PATCH.wraps("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter._next_data")
+def forget_what_a_worker_used(upstream: Upstream, self: Any) -> Any:
+    """A plain loader's worker forgets the state only in its own copy of the stream."""
+    try:
+        return upstream(self)
+    except StopIteration:
+        for stream in streams_in(self._dataset):
+            _forget(stream, stream._starting_state_dict)
+        raise
 
 
 @PATCH.reproducer

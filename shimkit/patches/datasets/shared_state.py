@@ -1,7 +1,7 @@
 import itertools
 from typing import Any
 
-from shimkit._streams.pipeline import MODULE, is_in_a_worker, since_oldest, view_nodes
+from shimkit._streams.pipeline import MODULE, since_oldest, view_nodes, worker_info
 from shimkit.patching import Patch, Seen, Upstream
 
 PATCH = Patch(
@@ -20,7 +20,7 @@ PATCH = Patch(
 def give_the_pass_its_own_steps(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
     pipeline = upstream(self, *args, **kwargs)
     # A worker goes on to make steps of its own.
-    return pipeline if is_in_a_worker() else view_nodes(pipeline)
+    return pipeline if worker_info() else view_nodes(pipeline)
 
 
 @PATCH.reproducer

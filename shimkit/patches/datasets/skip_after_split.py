@@ -2,9 +2,9 @@ from collections.abc import Callable
 from typing import Any
 
 from shimkit._streams.mended_pass import Pass, starting_pass, track_passes
-from shimkit._streams.pipeline import MODULE, TRACKER, is_a, shallow_copy, since_oldest
+from shimkit._streams.pipeline import MODULE, TRACKER, is_a, shallow_copy, since_oldest, steps
 from shimkit._streams.side_table import SideTable
-from shimkit._streams.steps import SKIP, steps
+from shimkit._streams.steps import SKIP
 from shimkit.patching import Patch, Seen, Upstream, warn_once
 
 PATCH = Patch(

@@ -2,9 +2,9 @@ import contextlib
 import os
 from typing import Any, NamedTuple
 
-from shimkit._streams.pipeline import MODULE, TRACKER, since_oldest
+from shimkit._streams.pipeline import MODULE, TRACKER, since_oldest, steps, worker_info
 from shimkit._streams.readers import Reading, before_reading
-from shimkit._streams.steps import keeps_shard_order, random_state, steps, worker_info
+from shimkit._streams.steps import keeps_shard_order, random_state
 from shimkit.patching import Patch, Seen, Upstream, warn_once
 
 PATCH = Patch(

@@ -24,11 +24,7 @@ def announce_split(upstream: Upstream, self: Any) -> Any:
     return upstream(self)
 
 
-@PATCH.wraps(
-    MODULE,
-    "IterableDataset._prepare_ex_iterable_for_iteration",
-    inside=("datasets-ignored-state",),  # It has to see the state that is held back here.
-)
+@PATCH.wraps(MODULE, "IterableDataset._prepare_ex_iterable_for_iteration")
 def hold_state_back(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
     if not vars(self).pop(_ABOUT_TO_SPLIT, False):
         return upstream(self, *args, **kwargs)

@@ -12,7 +12,7 @@ import pytest
 from datasets.fingerprint import Hasher
 
 from support import streams
-from support.oracle import DEFAULTS, ROW_PATCHES, Pipeline, only, plain
+from support.oracle import EVERYTHING, ROW_PATCHES, Pipeline, only, plain
 
 STEPS = ["map", "map-batched", "filter", "numpy", "take", "concatenate", "interleave", "shuffle"]
 AS_UNPATCHED = object()  # Whatever the unpatched run sees is right.
@@ -141,7 +141,7 @@ def test_what_was_right_without_the_patches_is_the_same_with_them(seed):
         if pipeline.source == "parquet":  # Upstream fills in the builder that all builds share.
             list(run(pipeline, whole, actions))
         without = list(run(pipeline, whole, actions))
-    with only([*DEFAULTS, "datasets-exact-shuffle"]):
+    with only(EVERYTHING):
         patched = list(run(pipeline, whole, actions))
     assert len(patched) >= len(without)
     for index, ((theirs, right), (ours, _)) in enumerate(zip(without, patched, strict=False)):

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import logging
@@ -18,8 +19,9 @@ BUFFER, ROWS = 20, 2400
 
 
 @pytest.fixture(autouse=True)
-def _exact():
-    shimkit.enable("datasets-exact-shuffle")
+def _an_anchor_for_each_buffer(monkeypatch):
+    """So that short streams have anchors."""
+    monkeypatch.setattr(shuffle_replay, "LEAST_ROWS_PER_ANCHOR", 1)
 
 
 def numbers(stream, count=None):
@@ -89,7 +91,7 @@ def test_a_row_older_than_the_near_anchor_is_found_from_the_far_one(monkeypatch,
 @pytest.mark.parametrize(
     ("before", "after", "reason"),
     [
-        ({"seed": None}, {"seed": None}, "needs a fixed seed"),
+        ({}, {"seed": 1}, "seed changed"),
         ({}, {"buffer_size": 30}, "buffer_size changed"),
         ({}, {"rows": 60}, "input is not what it was"),
     ],
@@ -109,6 +111,104 @@ def test_a_shuffle_that_cannot_be_reproduced_warns_and_does_as_upstream(before, 
     with switched(off=["datasets-exact-shuffle"]):
         upstream.load_state_dict(state)
         assert sorted(rest) == sorted(numbers(upstream))
+
+
+def with_duplicates(kind, shards, repeats=0):
+    """600 rows, of which every `repeats`-th is, from row 400 on, the one from 400 rows before."""
+    stream = streams.source(kind, 600, shards).select_columns("i")
+    is_repeated = lambda i: repeats and i >= 400 and i % repeats == 0  # noqa: E731
+    return stream.map(lambda row: {"i": row["i"] - 400 * is_repeated(row["i"])})
+
+
+def deduplicated(stream, seen, how):
+    def is_new(number):
+        return number not in seen and not seen.add(number)
+
+    async def is_new_later(number):
+        return is_new(number)
+
+    def new_rows(table):
+        return table.filter([is_new(number) for number in table["i"].to_pylist()])
+
+    if how == "tables":
+        return stream.with_format("arrow").map(new_rows, batched=True, batch_size=7).with_format()
+    if how == "batches":
+        return stream.map(
+            lambda batch: {"i": list(filter(is_new, batch["i"]))}, batched=True, batch_size=7
+        )
+    kept = stream.filter(is_new_later if how == "async" else is_new, input_columns="i")
+    steps = {"under-a-map": ["map-batched"], "under-a-shuffle": ["shuffle-tiny"]}.get(how, [])
+    return functools.reduce(lambda below, step: streams.STEPS[step](below), steps, kept)
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize(
+    "how", ["filter", "batches", "tables", "async", "under-a-map", "under-a-shuffle"]
+)
+def test_a_filter_that_remembers_its_rows_loses_no_more_than_upstream(how, shards):
+    def resumed_rows():
+        def build(seen):
+            rows = deduplicated(with_duplicates("generator", shards), seen, how)
+            return rows.shuffle(seed=0, buffer_size=10)
+
+        first = build(seen := set())
+        before = numbers(first, 300)
+        resumed = build(set(seen))
+        resumed.load_state_dict(first.state_dict())
+        return before + numbers(resumed)
+
+    with switched(off=["all"]):
+        upstreams = resumed_rows()
+    with pytest.warns(shimkit.ShimkitWarning, match="datasets-exact-shuffle: its input is not"):
+        assert sorted(resumed_rows()) == sorted(upstreams)
+
+
+def test_a_replay_that_ends_short_of_the_position_is_noticed():
+    """The filter has forgotten the first rows, and lets their duplicates through."""
+
+    def build():
+        rows = deduplicated(with_duplicates("generator", 1, repeats=9), set(), "filter")
+        return rows.shuffle(seed=0, buffer_size=10)
+
+    first, resumed, upstream = build(), build(), build()
+    numbers(first, 500)
+    resumed.load_state_dict(state := first.state_dict())
+    with pytest.warns(shimkit.ShimkitWarning, match="its input is not"):
+        rest = numbers(resumed)
+    with switched(off=["datasets-exact-shuffle"]):
+        upstream.load_state_dict(state)
+        assert rest == numbers(upstream)
+
+
+@pytest.mark.skipif(streams.RELEASE.major < 5, reason="this release has no by_column")
+def test_groups_over_a_filter_that_remembers_its_rows_lose_no_more_than_upstream():
+    def build(seen):
+        rows = deduplicated(streams.source("generator", 200, 1), seen, "filter")
+        return rows.map(lambda row: {"g": row["i"] // 30}).batch(by_column="g", batch_size=4)
+
+    def resumed_rows():
+        first = build(seen := set())
+        list(itertools.islice(first, 3))
+        resumed = build(set(seen))
+        resumed.load_state_dict(first.state_dict())
+        return {i for group in resumed for i in group["i"]}
+
+    with switched(off=["all"]):
+        upstreams = resumed_rows()
+    with pytest.warns(shimkit.ShimkitWarning, match="datasets-column-batch-resume: its input"):
+        assert resumed_rows() >= upstreams
+
+
+@pytest.mark.parametrize("source", ["generator", "table"])
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_small_buffer_resumes_from_anchors_that_lie_far_apart(monkeypatch, source, size):
+    monkeypatch.setattr(shuffle_replay, "LEAST_ROWS_PER_ANCHOR", 100)
+    first, resumed = (Counted(source, rows=500, buffer_size=size) for _ in range(2))
+    rows = iter(first.stream)
+    numbers(rows, 450)
+    resumed.stream.load_state_dict(first.stream.state_dict())
+    assert numbers(resumed.stream) == numbers(rows)
+    assert resumed.read < 250
 
 
 def test_after_an_inexact_resume_the_next_is_exact():

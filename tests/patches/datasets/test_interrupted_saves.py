@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from shimkit._rigs.streams import numbers
-from support.oracle import DEFAULTS, Pipeline, only, plain, through_a_file
+from support.oracle import Pipeline, plain, through_a_file
 
 PIPELINES = [
     Pipeline("generator", ("map",), shards=2, rows=12),
@@ -25,12 +25,6 @@ PIPELINES = [
     Pipeline("parquet", ("map", "shuffle-tiny"), shards=1, rows=12),
     Pipeline("parquet", ("arrow",), "iter", shards=2),
 ]
-
-
-@pytest.fixture(autouse=True)
-def _patches():
-    with only([*DEFAULTS, "datasets-exact-shuffle"]):
-        yield
 
 
 @contextmanager

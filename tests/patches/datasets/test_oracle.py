@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import datasets
 import pytest
@@ -6,11 +7,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from shimkit._core.engine import ENGINE
+from shimkit._streams import shuffle_replay
 from support import streams
 from support.oracle import (
     CHAINS,
     CONSUMERS,
-    DEFAULTS,
     END,
     EVERYTHING,
     EXHAUSTED,
@@ -60,7 +61,7 @@ def test_grid(pipeline):
     if whole is None:
         pytest.skip("this release cannot run the pipeline even once")
     chains = CHAINS_WITH_WORKERS if pipeline.consumer[-1].isdigit() else CHAINS
-    assert_exact(pipeline, whole, EVERYTHING if pipeline.needs_opt_in else DEFAULTS, chains)
+    assert_exact(pipeline, whole, EVERYTHING, chains)
 
 
 def test_the_release_can_run_most_of_the_grid():
@@ -69,12 +70,12 @@ def test_the_release_can_run_most_of_the_grid():
 
 
 @settings(max_examples=80)
-@given(pipeline=PIPELINES, cuts=CUTS, everything=st.booleans())
-def test_any_pipeline_resumes_exactly(pipeline, cuts, everything):
+@given(pipeline=PIPELINES, cuts=CUTS, rows_per_anchor=st.sampled_from([1, 1, 5, 1000]))
+def test_any_pipeline_resumes_exactly(pipeline, cuts, rows_per_anchor):
     whole = pipeline.reference()
     assume(whole is not None)
-    patch_ids = EVERYTHING if everything or pipeline.needs_opt_in else DEFAULTS
-    assert_exact(pipeline, whole, patch_ids, [cuts])
+    with mock.patch.object(shuffle_replay, "LEAST_ROWS_PER_ANCHOR", rows_per_anchor):
+        assert_exact(pipeline, whole, EVERYTHING, [cuts])
 
 
 @settings(max_examples=40)
@@ -101,7 +102,7 @@ def test_on_a_build_of_unknown_version_the_patches_are_harmless(monkeypatch):
     steps = [("map", "filter"), ("map-async", "node-split-3"), ("arrow", "shuffle")]
     pipelines = [Pipeline("parquet", each, "iter") for each in steps]
     streams_before = [pipeline.reference() for pipeline in pipelines]
-    with only(["datasets-ignored-state"]), monkeypatch.context() as changes:
+    with only([]), monkeypatch.context() as changes:
         changes.setattr(datasets, "__version__", "main")
         changes.setattr(ENGINE, "ruled_out_by_probe", set())
         for pipeline, whole in zip(pipelines, streams_before, strict=True):

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 from datasets.distributed import split_dataset_by_node
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shimkit
@@ -13,29 +13,29 @@ from support.patches import switched
 EPOCH_0, EPOCH_1, EPOCH_2 = (Pipeline(epoch=epoch) for epoch in range(3))
 
 
-def test_a_state_from_a_later_epoch_warns_with_what_to_do():
-    _, state = EPOCH_1.read(5)
-    with pytest.warns(shimkit.ShimkitWarning, match=r"set_epoch\(1\)"):
-        assert EPOCH_0.read(None, state)[0] == EPOCH_0.reference()
+def test_going_back_to_an_earlier_epoch_than_the_states_warns():
+    stream = EPOCH_0.build()
+    stream.load_state_dict(EPOCH_1.read(5)[1])
+    stream.set_epoch(0)
+    with pytest.warns(shimkit.ShimkitWarning, match="loop over the epochs at 1"):
+        assert list(stream) == EPOCH_0.reference()
+    stream.set_epoch(1)
+    assert list(stream) == EPOCH_1.reference()[5:]
 
 
-@pytest.mark.parametrize("enabled", [[], ["datasets-resume-epoch"]])
-def test_moving_on_to_the_next_epoch_is_silent(enabled):
-    with switched(on=enabled):
-        assert EPOCH_2.read(None, EPOCH_1.read()[1])[0] == EPOCH_2.reference()
+def test_moving_on_to_the_next_epoch_is_silent():
+    assert EPOCH_2.read(None, EPOCH_1.read()[1])[0] == EPOCH_2.reference()
 
 
 @pytest.mark.parametrize("cut", [0, 1, 5])
 @pytest.mark.parametrize("consumer", ["direct", "loader", "loader-2"])
 def test_resume_epoch_takes_the_epoch_from_the_state(consumer, cut):
-    shimkit.enable("datasets-resume-epoch")
     saving, resuming = Pipeline(consumer=consumer, epoch=2), Pipeline(consumer=consumer)
     taken, state = saving.read(cut)
     assert taken + resuming.read(None, state)[0] == saving.reference()
 
 
 def test_resume_epoch_saves_the_epoch_before_any_pass():
-    shimkit.enable("datasets-resume-epoch")
     assert EPOCH_0.read(None, EPOCH_2.build().state_dict())[0] == EPOCH_2.reference()
 
 
@@ -45,7 +45,6 @@ def test_resume_once_makes_the_next_pass_whole(workers):
         stream = EPOCH_0.build()
         return StatefulDataLoader(stream, num_workers=workers, persistent_workers=workers > 0)
 
-    shimkit.enable("datasets-resume-once")
     first, resumed = build(), build()
     whole = plain(list(first))
     at_end = first.state_dict()
@@ -58,12 +57,31 @@ def test_resume_once_makes_the_next_pass_whole(workers):
     assert plain(list(resumed)) == whole
 
 
-def test_resume_once_survives_an_iterator_that_is_never_read():
-    shimkit.enable("datasets-resume-once")
+@pytest.mark.parametrize("peek", [0, 1, 7])
+@pytest.mark.parametrize("consumer", ["direct", "iter", "loader"])
+def test_a_peek_does_not_use_the_state_up(consumer, peek):
+    pipeline = Pipeline(steps=("shuffle",), consumer=consumer, rows=61)
+    stream, whole = pipeline.build(), pipeline.reference()
+    stream.load_state_dict(pipeline.read(5)[1])
+    list(itertools.islice(pipeline.iterate(stream), peek))
+    assert plain(list(pipeline.iterate(stream))) == whole[5:]
+    assert plain(list(pipeline.iterate(stream))) == whole
+
+
+def test_a_state_loaded_during_a_resumed_pass_outlasts_it():
     stream = EPOCH_0.build()
     stream.load_state_dict(EPOCH_0.read(5)[1])
-    iter(stream)
-    assert list(stream) == EPOCH_0.reference()[5:]
+    rows = iter(stream)
+    next(rows)
+    stream.load_state_dict(EPOCH_0.read(9)[1])
+    list(rows)
+    assert list(stream) == EPOCH_0.reference()[9:]
+
+
+def test_the_next_pass_of_a_plain_loader_with_one_worker_is_whole():
+    loader = DataLoader(EPOCH_0.build(), batch_size=None, num_workers=1)
+    loader.dataset.load_state_dict(EPOCH_0.read(5)[1])
+    assert [list(loader), list(loader)] == [EPOCH_0.reference()[5:], EPOCH_0.reference()]
 
 
 def test_a_save_early_in_a_second_pass_of_persistent_workers():
@@ -133,7 +151,6 @@ def test_a_pass_that_goes_on_after_a_load_is_still_followed():
 @pytest.mark.parametrize("steps", [(), ("map",), ("shuffle", "filter")], ids=str)
 @pytest.mark.parametrize("source", ["generator", "parquet"])
 def test_validating_on_a_sibling_stream_in_mid_pass(source, steps):
-    shimkit.enable("datasets-exact-shuffle")
     whole = Pipeline(source, steps, rows=61).build()
     training, validation = whole.skip(7), whole.take(7)
     rows = iter(training)

@@ -84,7 +84,7 @@ def test_a_pipeline_that_was_right_keeps_its_rows_and_their_order():
 def test_on_a_build_of_unknown_version_the_patches_are_harmless(monkeypatch):
     expected = [case.read() for case in KNOWN]
     ours = [each for each in ROW_PATCHES if each != "datasets-node-split"]
-    with only(["datasets-ignored-state"]), monkeypatch.context() as changes:
+    with only([]), monkeypatch.context() as changes:
         changes.setattr(datasets, "__version__", "main")
         with only(ours):
             assert {state_of(each) for each in ours} == {"applied"}

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from support import streams
-from support.oracle import DEFAULTS, EVERYTHING, Pipeline, only, plain
+from support.oracle import EVERYTHING, Pipeline, only, plain
 from support.processes import run
 
 MARKED = [
@@ -167,7 +167,7 @@ def test_a_stream_pickled_in_mid_pass_works_where_shimkit_cannot_be_imported(tmp
             take(stream, 1)
             return pickle.dumps(stream)
 
-    (tmp_path / "stream.pickle").write_bytes(pickled([*DEFAULTS, "datasets-exact-shuffle"]))
+    (tmp_path / "stream.pickle").write_bytes(pickled(EVERYTHING))
     printed = run(sys.executable, "-c", UNPICKLE, env={"SHIMKIT_DISABLE": "all"}).stdout
     after_load, after_save = map(int, printed.split())
     assert 19 >= after_load >= after_save > 0
@@ -179,7 +179,7 @@ def test_a_stream_pickled_in_mid_pass_works_where_shimkit_cannot_be_imported(tmp
 @pytest.mark.parametrize("count", [0, 4])
 @pytest.mark.parametrize("pipeline", MARKED[1:], ids=str)
 def test_a_copy_of_a_resumed_stream_saves_the_same_position(pipeline, count, duplicate):
-    with only(["datasets-exact-shuffle", *DEFAULTS]):
+    with only(EVERYTHING):
         stream = pipeline.build()
         stream.load_state_dict(pipeline.read(5)[1])
         take(stream, count)

@@ -5,6 +5,7 @@ import pytest
 import shimkit
 from shimkit._core import wrapping
 from support.oracle import CHAINS, EVERYTHING, Pipeline, only
+from support.row_oracle import in_worker
 
 PIPELINES = [
     Pipeline("generator", ("shuffle",), shards=1),
@@ -32,7 +33,9 @@ def test_resumes_are_exact(pipeline):
 
 
 def test_a_state_that_is_held_back_for_a_worker_still_warns():
-    with only(["datasets-ignored-state", "datasets-worker-resume"]):
-        _, state = Pipeline(consumer="loader-1", epoch=1).read(2)
-        with pytest.raises(shimkit.ShimkitWarning, match=r"set_epoch\(1\)"):
-            Pipeline(consumer="loader-1").read(None, state)
+    with only(["datasets-resume-epoch", "datasets-worker-resume"]), in_worker(0, 1):
+        stream = Pipeline().build()
+        stream.load_state_dict(Pipeline(epoch=1).read(2)[1])
+        stream.set_epoch(0)
+        with pytest.raises(shimkit.ShimkitWarning, match="ignores the state"):
+            list(stream)
