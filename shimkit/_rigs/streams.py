@@ -28,6 +28,17 @@ def loader(dataset: Any, workers: int) -> Any:
     return StatefulDataLoader(dataset, num_workers=workers, multiprocessing_context=context)
 
 
+class LastStep:
+    """Resumes a stream's steps by themselves: on 5.0.0, no stream survives a second resume."""
+
+    def __init__(self, stream: Any, batch_size: int = 1) -> None:
+        self._step = stream._prepare_ex_iterable_for_iteration(batch_size=batch_size)
+        self.state_dict, self.load_state_dict = self._step.state_dict, self._step.load_state_dict
+
+    def __iter__(self) -> Iterator[Any]:
+        return (item for _, item in (self._step.iter_arrow or self._step.__iter__)())
+
+
 def numbers(items: Iterable[Any]) -> list[int]:
     """Return column `i` of some rows or batches."""
     import numpy as np

@@ -19,6 +19,7 @@ from shimkit._streams.side_table import SideTable
 KEY = "shimkit"
 FORMAT = 1
 
+_PICKLING = "datasets.utils._dill"
 _PLANNER = "torch.distributed.checkpoint.default_planner"
 _logger = logging.getLogger("shimkit")
 
@@ -58,6 +59,7 @@ def keep_marks(patch: Patch, may_mark: Callable[[Any], bool], record: type = dic
     patch.wraps(MODULE, "IterableDataset.state_dict", outside=inner)(_save)
     patch.wraps(MODULE, "IterableDataset.load_state_dict", outside=inner)(_load)
     patch.wraps(MODULE, "_BaseExamplesIterable.load_state_dict")(_load_node)
+    patch.wraps(_PICKLING, "Pickler.dispatch.get")(marks.leave_marks_out_of_fingerprints)
     patch.wraps(_PLANNER, "DefaultLoadPlanner.set_up_planner")(_let_our_key_be_absent)
 
 

@@ -11,10 +11,11 @@ never reads. `read_marks` understands all three forms that a mark takes:
   the top of a dataset's state, where upstream ignores unknown keys.
 """
 
-import contextlib
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from shimkit._core.patch import Upstream
 
 PREFIX = "shimkit/"
 
@@ -63,7 +64,6 @@ def attached_marks(state: State) -> dict[str, Mark | LiveMark]:
 
 def attach_marks(state: State, marks: Mapping[str, Mark | LiveMark]) -> None:
     """Replace the marks of a running pipeline's dict, in one step that no signal can split."""
-    _leave_marks_out_of_fingerprints()
     _set_type(state, _marked_type(_plain_type(state), marks))
 
 
@@ -124,9 +124,10 @@ def _type_with_json(name: str, marks: Mapping[str, Mark]) -> str:
     return name + _BEFORE_JSON + to_json(marks) if marks else name
 
 
-def _leave_marks_out_of_fingerprints() -> None:
-    """Tell the pickler behind `datasets.fingerprint`, so that caches made without us are found."""
-    with contextlib.suppress(ImportError):
-        from datasets.utils._dill import pklregister
+def leave_marks_out_of_fingerprints(upstream: Upstream, key: type, default: Any = None) -> Any:
+    """Answer for the table of datasets' pickler, so that caches made without us are found."""
+    return _save_as_plain_string if key is _MarkedType else upstream(key, default)
 
-        pklregister(_MarkedType)(lambda pickler, name: pickler.save(str(name)))
+
+def _save_as_plain_string(pickler: Any, name: str) -> None:
+    pickler.save(str(name))

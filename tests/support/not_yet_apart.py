@@ -1,7 +1,6 @@
 """What still keeps patches from standing alone. These lists only get shorter."""
 
 IMPORTED_BY_ANOTHER = {
-    "datasets-exact-shuffle",
     "lightning-resume-order",
     "lightning-resume-random",
     "lightning-synced-mean",
@@ -9,13 +8,10 @@ IMPORTED_BY_ANOTHER = {
     "transformers-seek",
 }
 NEED_ANOTHER = {
-    "datasets-async-map-resume",
     "datasets-held-out-leak",
-    "datasets-mixed-source-resume",
-    "datasets-rebatch-resume",
     "lightning-resume-order",
     "lightning-resume-random",
     "lightning-uneven-keys",
     "torchtitan-resume-random",
 }
-LEFT_BEHIND = ("datasets.utils._dill.Pickler.dispatch", "torch.distributed")
+LEFT_BEHIND = ("torch.distributed",)

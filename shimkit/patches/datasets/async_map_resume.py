@@ -29,9 +29,9 @@ def count_skipped_rows_once(upstream: Upstream, self: Any) -> Any:
 
 @PATCH.reproducer
 def resume_twice() -> Seen:
-    from shimkit._rigs.streams import resume, source
+    from shimkit._rigs.streams import LastStep, resume, source
 
     async def unchanged(row: Any) -> Any:
         return row
 
-    return resume(lambda: source().map(unchanged), cuts=[2, 1])
+    return resume(lambda: LastStep(source().map(unchanged)), cuts=[2, 1])

@@ -46,7 +46,7 @@ def resume_a_worker_with_only_tables() -> Seen:
     def build() -> Any:
         rows = [{"i": ROWS + row, "g": 0} for row in range(4)]
         generated = datasets.IterableDataset.from_generator(lambda: iter(rows))
-        mixed = datasets.concatenate_datasets([generated, source()])
+        mixed = datasets.concatenate_datasets([generated, source(3)])
         return loader(mixed.select_columns("i"), workers=2)
 
     return resume(build, cuts=[4])

@@ -60,11 +60,9 @@ def _batches(upstream: Upstream, node: Any) -> Iterator[Iterable[Any]]:
 @PATCH.reproducer
 def resume_inside_a_chunk() -> Seen:
     from shimkit._rigs.reproducing import crash_or
-    from shimkit._rigs.streams import resume, source
+    from shimkit._rigs.streams import LastStep, resume, source
 
     def attempt() -> Seen:
-        return resume(
-            lambda: source(4).with_format("arrow"), [2, 1], lambda stream: stream.iter(batch_size=4)
-        )
+        return resume(lambda: LastStep(source(4).with_format("arrow"), batch_size=4), cuts=[2, 1])
 
     return crash_or(attempt, SystemError, "returned NULL without setting an exception")
