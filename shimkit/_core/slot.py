@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import wrapt
@@ -94,16 +94,15 @@ class Slot:
     def _outermost(self) -> "Slot | None":
         function = _undecorated(self._current())
         slot = _by_wrapper_id.get(id(function))
-        if slot is None or slot._wrapper() is not function:
+        if slot is None or not slot._is_installed or slot._wrapper() is not function:
             return None
         return slot if slot.owner is self.owner and slot._name == self._name else None
 
     def _take_out(self) -> None:
         self._is_installed = False
+        self._replace(self._current(), self.found)
         if self._is_own() and not self._was_own:
             delattr(self.owner, self._name)
-        else:
-            self._replace(self._current(), self.found)
 
     def _replace(self, old: Any, new: Any) -> None:
         wrapt.apply_patch(self.owner, self._name, new)
@@ -180,7 +179,11 @@ def _undecorated(value: Any) -> Any:
 
 def _unwrap(value: Any, down_to: Function | None = None) -> Any:
     """Follow `__wrapped__`, which `functools.wraps`, `wrapt` and `classmethod` all set."""
+
+    def unbound(each: Any) -> Any:
+        return each.__func__ if type(each) is MethodType else each
+
     try:
-        return inspect.unwrap(value, stop=lambda each: each is down_to)
+        return unbound(inspect.unwrap(value, stop=lambda each: unbound(each) is down_to))
     except ValueError:  # It wraps itself, or has every attribute.
         return value

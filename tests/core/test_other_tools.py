@@ -128,6 +128,15 @@ print(state(), core.Thing().method())
     assert toy.output(START + code) == ["applied", "wrong+fix+theirs"]
 
 
+def test_a_wrapper_around_our_bound_classmethod_is_no_removal(toy):
+    code = """
+ours = core.Thing.build
+core.Thing.build = staticmethod(functools.wraps(ours)(lambda: ours() + "+theirs"))
+print(state(), core.Thing.build())
+"""
+    assert toy.output(START + code) == ["applied", "wrong+fix+theirs"]
+
+
 def test_a_reload_is_no_removal(toy):
     code = "import importlib; importlib.reload(core); print(state(), core.answer())"
     assert toy.output(START + code) == ["applied", "wrong+fix"]

@@ -1,11 +1,13 @@
 import contextlib
 import gc
 import itertools
+import json
 import weakref
 
 import pytest
 
 from shimkit.patching import temporarily
+from support.patches import left_in_other_packages
 
 
 class Loader:
@@ -119,6 +121,12 @@ def test_the_owner_is_freed_without_a_collection(once):
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_the_search_that_ends_each_test_run_finds_a_wrapper():
+    with temporarily(json.JSONEncoder, "encode", adding("a")):
+        assert "json.encoder.JSONEncoder.encode" in left_in_other_packages()
+    assert "json.encoder.JSONEncoder.encode" not in left_in_other_packages()
 
 
 def test_it_comes_off_with_its_patch(toy):

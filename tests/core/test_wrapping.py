@@ -93,6 +93,19 @@ print(hasattr(core.Thing.method, "__wrapped__"))
     assert toy.output(START + code) == ["wrong+temp", "False"]
 
 
+def test_a_function_that_a_lazy_module_serves_is_restored_at_its_home_too(toy):
+    toy.write("toy/home.py", "def served(): return 'wrong'")
+    toy.append("toy/core.py", "from toy import home")
+    toy.append("toy/core.py", "def __getattr__(name): return getattr(home, name)")
+    toy.append(FIX, 'PATCH.wraps("toy.core", "served")(mend)')
+    code = """
+print(core.served())
+shimkit.disable("all")
+print("served" in vars(core), hasattr(core.home.served, "__wrapped__"))
+"""
+    assert toy.output(START + code) == ["wrong+fix", "False", "False"]
+
+
 def test_a_builtin_that_a_class_holds_still_gets_no_instance(toy):
     toy.append("toy/core.py", "Thing.text = repr")
     toy.append(FIX, 'PATCH.wraps("toy.core", "Thing.text")(mend)')
