@@ -3,7 +3,6 @@
 IMPORTED_BY_ANOTHER = {
     "lightning-resume-order",
     "lightning-resume-random",
-    "lightning-synced-mean",
     "torchtitan-resume-random",
     "transformers-seek",
 }
@@ -11,7 +10,6 @@ NEED_ANOTHER = {
     "datasets-held-out-leak",
     "lightning-resume-order",
     "lightning-resume-random",
-    "lightning-uneven-keys",
     "torchtitan-resume-random",
 }
 LEFT_BEHIND = ("torch.distributed",)
