@@ -1,1 +1,1 @@
-"""Which batches had nothing to observe, for the patches of several libraries."""
+"""Which batches and rows had nothing to observe, for the patches of several libraries."""

@@ -11,6 +11,7 @@ import re
 import weakref
 from typing import Any, NamedTuple
 
+from shimkit._metrics import padding
 from shimkit._metrics.absent_loss import labels_of
 from shimkit._metrics.host_copy import start_host_copy
 
@@ -37,6 +38,8 @@ class RealRows:
         # At the end of a loader, gather_for_metrics keeps only this many entries.
         state = accelerator.gradient_state
         self._kept = state.remainder if state.end_of_dataloader and state.remainder > 0 else None
+        if state.in_dataloader and (step := padding.of_streams.get(state.active_dataloader)):
+            self._kept = step.real_rows
 
     @property
     def table(self) -> Any:
