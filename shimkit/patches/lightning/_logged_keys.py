@@ -16,10 +16,10 @@ class Key(NamedTuple):
 class Agreement(NamedTuple):
     """Each field holds if it does on any rank."""
 
-    has_keys: bool
-    needs_all_ranks: bool  # There are keys, or metrics that a hook may compute.
-    is_skipping: bool
-    has_epoch_end_hook: bool
+    has_keys: bool = False
+    needs_all_ranks: bool = False  # There are keys, or metrics that a hook may compute.
+    is_skipping: bool = False
+    has_epoch_end_hook: bool = False
 
 
 def agree(trainer: Any, own: Agreement, added: list[str]) -> Agreement:
@@ -31,7 +31,7 @@ def agree(trainer: Any, own: Agreement, added: list[str]) -> Agreement:
     import torch.distributed as dist
 
     results = trainer._results
-    items = {name: item for name, item in results.valid_items() if _awaits_sync(trainer, item)}
+    items = awaiting_sync(trainer)
     dtypes = {name: item.value.dtype if item.is_tensor else None for name, item in items.items()}
     own = own._replace(has_keys=bool(items), needs_all_ranks=bool(items) or own.needs_all_ranks)
     sent = torch.tensor(
@@ -52,6 +52,20 @@ def agree(trainer: Any, own: Agreement, added: list[str]) -> Agreement:
                 items[name] if name in items else _placeholder(trainer, key), key
             )
     return Agreement(*map(any, flags))
+
+
+def awaiting_sync(trainer: Any) -> dict[str, Any]:
+    """Return the results of the running loop that Lightning is still to reduce over all ranks."""
+    items = trainer._results.valid_items()
+    return {name: item for name, item in items if _awaits_sync(trainer, item)}
+
+
+def has_peers(trainer: Any) -> bool:
+    """Say whether the trainer runs on several ranks, and on all that there are."""
+    import torch.distributed as dist
+
+    is_distributed = dist.is_available() and dist.is_initialized()
+    return bool(is_distributed and 1 < trainer.world_size == dist.get_world_size())
 
 
 def syncs(metric: Any) -> bool:

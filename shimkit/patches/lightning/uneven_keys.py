@@ -50,11 +50,7 @@ _syncing_trainers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def _do_all_ranks_meet(trainer: Any) -> bool:
     """Say whether all ranks evaluate now. They must all give the same answer."""
-    import torch.distributed as dist
-
-    if not (dist.is_available() and dist.is_initialized()):
-        return False
-    if not 1 < trainer.world_size == dist.get_world_size():
+    if not _logged_keys.has_peers(trainer):
         return False
     if trainer.state.fn != "fit" or trainer.sanity_checking or trainer in _syncing_trainers:
         return True
@@ -186,7 +182,6 @@ def _agree(evaluation: _Evaluation) -> Agreement:
         vars(m).get("_update_count") and _logged_keys.syncs(m) for m in modules
     )
     own = Agreement(
-        has_keys=False,
         needs_all_ranks=has_metric_to_gather or bool(last and last.needs_all_ranks),
         is_skipping=not evaluation.has_started,
         has_epoch_end_hook=_has_epoch_end_hook(trainer),

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from shimkit._metrics.empty_metric import ONLY_PADDING
+
 
 class Layout(NamedTuple):
     """What one rank really holds of one state: a dtype, a shape and a device type per tensor."""
@@ -14,7 +16,7 @@ def is_empty(metric: Any) -> bool:
     """True if never updated. States that were loaded, merged or shared count as data."""
     import torch
 
-    if metric._update_count:
+    if metric._update_count and metric._update_count is not ONLY_PADDING:
         return False
     for name in metric._reductions:
         state, default = getattr(metric, name), metric._defaults.get(name)

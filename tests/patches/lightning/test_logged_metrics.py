@@ -3,7 +3,6 @@
 import math
 import random
 import statistics
-import warnings
 
 import lightning.pytorch
 import pytest
@@ -14,12 +13,17 @@ import torch.distributed as dist
 import torchmetrics
 from torch.utils.data import DataLoader, IterableDataset
 
-from shimkit._rigs.lightning_logging import logging_module, quiet_trainer
-from shimkit._rigs.ranks import results_of, run_ranks
+from shimkit._rigs.lightning_logging import logging_module, quiet_trainer, training_module
 from support.absent_losses import Waits
+from support.padding import on_ranks, same_with_and_without
 from support.patches import assert_three_ways, switched
 
-IDS = ["lightning-synced-mean", "lightning-empty-batch", "lightning-uneven-keys"]
+IDS = [
+    "lightning-synced-mean",
+    "lightning-empty-batch",
+    "lightning-uneven-keys",
+    "lightning-training-keys",
+]
 pl = lightning.pytorch
 both_packages = pytest.mark.parametrize(
     "pl", [lightning.pytorch, pytorch_lightning], ids=["lightning", "pytorch_lightning"]
@@ -36,23 +40,6 @@ class Stream(IterableDataset):
 
 def loader(batches, *, sized=False):
     return DataLoader(batches if sized else Stream(batches), batch_size=None)
-
-
-def on_ranks(function, count=2):
-    def quietly(rank):
-        warnings.simplefilter("ignore")
-        result = function(rank)
-        dist.barrier()  # A stray collective would pair with this one.
-        return result
-
-    return results_of(run_ranks(quietly, count, deadline=120))
-
-
-def same_with_and_without(function, count=2):
-    with switched(off=["all"]):
-        unpatched = on_ranks(function, count)
-    assert repr(on_ranks(function, count)) == repr(unpatched)
-    return unpatched
 
 
 def allowing_empty(module):
@@ -300,3 +287,63 @@ def test_one_rank_may_validate_alone_and_a_group_may_sync_by_itself():
         return in_group, None
 
     assert same_with_and_without(rank, 3)[0] == ({"x": 1.5}, [{"x": 1}])
+
+
+def trained(pl, batches, epochs=2, **options):
+    """Return the metrics after each epoch. `batches(epoch)` gives this rank's."""
+
+    class Epochs:
+        def __iter__(self):
+            return iter(batches(trainer.current_epoch))
+
+    class Model(training_module(pl)):
+        def on_train_epoch_end(self):
+            seen.append({key: float(value) for key, value in trainer.callback_metrics.items()})
+
+    seen, trainer = [], quiet_trainer(pl, max_epochs=epochs, limit_val_batches=0, **options)
+    trainer.fit(Model(), Epochs())
+    return seen
+
+
+@pytest.mark.parametrize(("pl", "ranks"), [(lightning.pytorch, 3), (pytorch_lightning, 2)])
+def test_each_key_of_the_training_epoch_keeps_its_own_value(pl, ranks):
+    def batches(rank, epoch):
+        rng = random.Random(f"{rank} {epoch}")
+        keys = [rng.sample("abcd", rng.randint(epoch == 0, 2)) for _ in range(2)]
+        return [{key: [float(rng.randint(1, 9))] * rng.randint(1, 3) for key in k} for k in keys]
+
+    def train(rank):
+        # Rank 0's bar reduces the keys earlier than its peers do.
+        return trained(pl, lambda epoch: batches(rank, epoch), 6, enable_progress_bar=True)
+
+    for by_epoch in on_ranks(train, ranks):
+        expected = {}
+        for epoch, metrics in enumerate(by_epoch):
+            expected |= by_hand([[batches(rank, epoch) for rank in range(ranks)]])
+            assert metrics == pytest.approx(expected)
+
+
+def test_a_rank_without_any_training_key_joins_where_the_epoch_is_saved():
+    def rank(index):
+        return trained(pl, lambda _: [{"x": [3.0]} if index else {}], enable_checkpointing=True)
+
+    assert on_ranks(rank) == [[{"x": 3}] * 2] * 2
+
+
+def test_equal_training_keys_are_bit_identical_at_the_cost_of_one_collective_an_epoch():
+    def rank(index):
+        rng = random.Random(index)
+        with Waits() as waits:
+            metrics = trained(pl, lambda _: [{key: [rng.random()] for key in "ab"}] * 3)
+        return metrics, waits.collectives
+
+    with switched(off=IDS):
+        unpatched = on_ranks(rank)
+    assert on_ranks(rank) == [(metrics, count + 2) for metrics, count in unpatched]
+
+
+def test_training_epochs_without_a_synced_key_need_not_end_together():
+    def rank(index):
+        return trained(pl, lambda epoch: [{}] * (2 + (index + epoch) % 2))
+
+    assert same_with_and_without(rank) == [[{}, {}]] * 2
