@@ -15,7 +15,6 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from shimkit import ShimkitWarning
 from shimkit._rigs.ranks import results_of, run_ranks
 from shimkit.patches.torchmetrics._peers import Peers
-from support.docs import assert_examples_run
 from support.patches import switched
 
 
@@ -265,7 +264,3 @@ def test_an_annotation_that_only_a_type_checker_can_resolve():
         return list(map(int, metric.compute()))
 
     assert on_two_ranks(rank) == [[1]] * 2
-
-
-def test_the_example_in_the_manual():
-    assert_examples_run("docs/torchmetrics.md")

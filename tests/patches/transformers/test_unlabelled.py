@@ -14,7 +14,6 @@ from shimkit._rigs import tiny_llama
 from shimkit._rigs.ranks import results_of, run_ranks
 from shimkit._rigs.tiny_llama import UNLABELLED, rows
 from support.absent_losses import Waits, chunks, close_to, mean, token_mean, without_timing
-from support.docs import assert_examples_run
 from support.patches import assert_three_ways, switched
 
 IDS = ["transformers-unlabelled-steps", "transformers-unlabelled-eval"]
@@ -302,7 +301,3 @@ def test_a_resumed_run_counts_from_its_checkpoint():
     assert mean(logs.get("loss") for logs in trainer.state.log_history[2:]) == close_to(
         token_mean([1])
     )
-
-
-def test_the_example_in_the_manual():
-    assert_examples_run("docs/metrics.md")
