@@ -30,7 +30,7 @@ def main(name):
         with switched(**switches):
             results = [judge(train, job.but(habits=habits), may_fail=True)[0] for job in jobs]
         verdicts = [verdict for result in results for verdict in result.values()]
-        cells.append(" / ".join(str(sum(column)) for column in zip(*verdicts, strict=True)))
+        cells.append(" / ".join(str(sum(column)) for column in [*zip(*verdicts, strict=True)][::2]))
     print(f"| {name} | {len(verdicts)} | {' | '.join(cells)} |")
 
 

@@ -70,3 +70,50 @@ def epoch_after_skip(epoch: int) -> int:
         return int(next(iter(accelerator.skip_first_batches(loader, 1))))
 
     return int(results_of(run_ranks(job, 1))[0])
+
+
+def epoch_after_resume(epoch: int) -> int:
+    """Save a stateful loader inside `epoch`. Return the epoch that it then says it finished."""
+
+    def build() -> tuple[Any, Any]:
+        config = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
+        accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
+        stream = datasets.Dataset.from_dict({"row": range(4)}).to_iterable_dataset()
+        return accelerator, accelerator.prepare(torch.utils.data.DataLoader(stream))
+
+    def job(rank: int) -> int:
+        accelerator, loader = build()
+        loader.set_epoch(epoch)
+        next(batches := iter(loader))
+        accelerator.save_state(folder)
+        del batches
+        accelerator, loader = build()
+        accelerator.load_state(folder)
+        list(loader)
+        return int(loader.iteration) - 1
+
+    with tempfile.TemporaryDirectory() as folder:
+        return int(results_of(run_ranks(job, 1))[0])
+
+
+def epoch_around_a_skip() -> list[int]:
+    """Return the rows of a shuffled epoch that is saved half-way, and resumed by skipping."""
+
+    def build() -> tuple[Any, Any]:
+        accelerator = accelerate.Accelerator(cpu=True)
+        return accelerator, accelerator.prepare(
+            torch.utils.data.DataLoader(range(40), shuffle=True)
+        )
+
+    def job(rank: int) -> list[int]:
+        torch.manual_seed(0)
+        accelerator, loader = build()
+        rows = list(itertools.islice(batches := iter(loader), 20))
+        accelerator.save_state(folder)
+        del batches
+        accelerator, loader = build()
+        accelerator.load_state(folder)
+        return list(map(int, [*rows, *accelerator.skip_first_batches(loader, 20)]))
+
+    with tempfile.TemporaryDirectory() as folder:
+        return list(results_of(run_ranks(job, 1))[0])

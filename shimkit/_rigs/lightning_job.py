@@ -25,7 +25,7 @@ def _loader(rows: range, drop_below: int = 0) -> Any:
     return loader(stream.filter(lambda row: row["row"] >= drop_below), workers=0)
 
 
-def fit_and_resume(saved_at: int) -> list[list[Step]]:
+def fit_and_resume(saved_at: int, *, estimates_steps: bool = False) -> list[list[Step]]:
     """Return the steps of a fit over two epochs of ten rows, and those of its resume."""
     pl = import_trainer()
 
@@ -51,12 +51,14 @@ def fit_and_resume(saved_at: int) -> list[list[Step]]:
                 self.trainer.save_checkpoint(path)
 
         def configure_optimizers(self) -> Any:
-            return torch.optim.SGD(self.parameters(), lr=0.1)
+            steps = self.trainer.estimated_stepping_batches if estimates_steps else 20
+            return torch.optim.SGD(self.parameters(), lr=2 / steps)
 
+    epochs = 2 if estimates_steps else None
     with tempfile.TemporaryDirectory() as folder, shimkit_warnings():
         path, models = os.path.join(folder, "saved.ckpt"), [Model(), Model()]
         for model, checkpoint in zip(models, (None, path), strict=True):
-            trainer = pl.Trainer(accelerator="cpu", max_steps=20, barebones=True)
+            trainer = pl.Trainer(accelerator="cpu", barebones=True, max_epochs=epochs, max_steps=20)
             trainer.fit(model, _loader(range(10)), ckpt_path=checkpoint)
     return [model.steps for model in models]
 
@@ -75,27 +77,6 @@ def fabric_rows_after_resume() -> list[int]:
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "saved.ckpt")
         return results_of(run_ranks(job))
-
-
-def fabric_rows_of_a_shuffled_table() -> tuple[list[int], list[int]]:
-    """Return rank 0's rows after step 3: those of the uninterrupted pass, and of its resume."""
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
-    def job(rank: int) -> tuple[list[int], list[int]]:
-        fabric = _launch_fabric()
-        torch.manual_seed(0)
-        tables = [StatefulDataLoader(range(40), shuffle=True) for _ in range(2)]
-        first, resumed = fabric.setup_dataloaders(*tables)
-        batches = iter(first)
-        list(itertools.islice(batches, 3))
-        fabric.save(path, {"loader": first})
-        fabric.load(path, {"loader": resumed})
-        return list(map(int, batches)), list(map(int, resumed))
-
-    with tempfile.TemporaryDirectory() as folder:
-        path = os.path.join(folder, "saved.ckpt")
-        whole, resumed = results_of(run_ranks(job))[0]
-    return whole, resumed
 
 
 def _launch_fabric() -> Any:

@@ -1,6 +1,5 @@
 """Saves and resumes torchtitan's real loader over a few JSON files, for the reproducers."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -13,20 +12,6 @@ def _loader() -> Any:
     """A pass has about ten batches."""
     texts = [[f"{letter}{number}....." for number in range(10)] for letter in "ab"]
     return build_loader(write_files(texts), rank=0)
-
-
-def _tokens(batches: Any, count: int) -> list[Any]:
-    return [labels.tolist() for _, labels in itertools.islice(batches, count)]
-
-
-def resume_loader(saved_at: int) -> tuple[list[Any], list[Any]]:
-    """Return the next batches of the uninterrupted loader, and of the resumed one."""
-    first, resumed = _loader(), _loader()
-    batches = iter(first)
-    _tokens(batches, saved_at)
-    with shimkit_warnings():
-        resumed.load_state_dict(first.state_dict())
-        return _tokens(batches, 4), _tokens(resumed, 4)
 
 
 def tokens_added_to_a_state() -> int:

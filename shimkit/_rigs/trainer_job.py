@@ -9,13 +9,13 @@ from unittest import mock
 import torch
 import transformers
 
-from shimkit._rigs.streams import shimkit_warnings
+from shimkit._rigs.messages import shimkit_log
 
 
 class Resumed(NamedTuple):
     rows: list[int]
     first_row_read: int
-    warnings: list[str]
+    messages: list[str]
 
 
 class CountingStream(torch.utils.data.IterableDataset):  # type: ignore[misc]
@@ -63,12 +63,12 @@ def resume_trainer(*, rows: int, saved_at: int, steps: int, half_written: str = 
             os.mkdir(os.path.join(folder, half_written))
         stream = CountingStream(rows)
         trainer = _trainer(folder, stream, steps)
-        with shimkit_warnings() as warned:
+        with shimkit_log() as logged:
             trainer.train(resume_from_checkpoint=True)
-    return Resumed(trainer.model.rows, stream.rows_read[0], warned)
+    return Resumed(trainer.model.rows, stream.rows_read[0], logged)
 
 
-def _trainer(folder: str, stream: CountingStream, steps: int) -> Any:
+def _trainer(folder: str, data: Any, steps: int, kind: Any = transformers.Trainer) -> Any:
     arguments = transformers.TrainingArguments(
         folder,
         use_cpu=True,
@@ -78,6 +78,25 @@ def _trainer(folder: str, stream: CountingStream, steps: int) -> Any:
         report_to=[],
         disable_tqdm=True,
     )
-    trainer = transformers.Trainer(_Model(), arguments, train_dataset=stream)
+    trainer = kind(_Model(), arguments, train_dataset=data)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
+
+
+def epoch_grouped_by_length() -> list[int]:
+    """Return the rows of a second epoch that is grouped by length, and resumed half-way."""
+
+    class Grouping(transformers.Trainer):  # type: ignore[misc]
+        def _get_train_sampler(self, *args: Any) -> Any:
+            return transformers.trainer_pt_utils.LengthGroupedSampler(1, lengths=[1] * 16)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"),
+    ):
+        table = [{"row": row} for row in range(16)]
+        first, second = (_trainer(folder, table, steps, Grouping) for steps in (24, 32))
+        first.train()
+        transformers.set_seed(second.args.seed)
+        second.train(resume_from_checkpoint=True)
+    return [*first.model.rows[16:], *second.model.rows]

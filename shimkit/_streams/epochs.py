@@ -7,7 +7,7 @@ def advance_epoch(stream: Any, epoch: int) -> None:
     if epoch <= stream.epoch:
         return
     # set_epoch() adds a difference to memory that the workers share, so two would add it twice.
-    if hasattr(stream._epoch, "fill_"):
+    if hasattr(getattr(stream, "_epoch", None), "fill_"):
         stream._epoch.fill_(epoch)
     else:
         stream.set_epoch(epoch)

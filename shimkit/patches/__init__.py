@@ -10,6 +10,7 @@ LIBRARIES = [
     Library("datasets", "5.2.0", state_changes=_DATASETS_STATE_CHANGES),
     Library("lightning", "2.6.6", ("lightning", "pytorch_lightning", "lightning_fabric")),
     Library("simpletuner", "4.10.1"),
+    Library("torchdata", "0.11.0"),
     Library("torchmetrics", "1.9.0"),
     Library("torchtitan", "0.4.0", version_file="../assets/version.txt"),
     Library("transformers", "5.27.1"),
@@ -24,6 +25,8 @@ GROUPS = ["exact-resume"]
 RETIRED: "dict[str, str]" = {
     "datasets-ignored-state": "Only warned. datasets-resume-epoch now cures that by default.",
     "datasets-lossy-shuffle": "Only warned. datasets-exact-shuffle now cures that by default.",
+    "lightning-resume-order": "Now part of lightning-resume-position and lightning-fabric-resume.",
+    "torchtitan-resume-epoch": "datasets-resume-epoch now cures that by default.",
 }
 
 CATALOGUE = Catalogue(__name__, __path__[0], LIBRARIES, GROUPS, RETIRED)

@@ -2,9 +2,11 @@
 
 Stop a job at a step, start it again from the trainer's own checkpoint, and every rank must train on
 the rows of the uninterrupted job, at the same steps. A trainer takes part through a function
-`train(job, launch)`, which runs on each rank and returns a `Trace`.
+`train(job, launch)`, which runs on each rank and returns a `Trace`. Each job also runs with shimkit
+off: the uninterrupted one must be the same, and no resume may be right only without shimkit.
 """
 
+import collections
 import dataclasses
 import math
 import os
@@ -21,7 +23,9 @@ import torchdata.stateful_dataloader  # noqa: F401 - once, and not in each rank
 from datasets.distributed import split_dataset_by_node
 
 import shimkit
+from shimkit._rigs.messages import shimkit_log
 from shimkit._rigs.ranks import results_of, run_ranks
+from support.patches import switched
 
 SHARDS, ROWS, BATCHES = 4, 96, 24
 
@@ -37,6 +41,7 @@ class Job:
     dispatch: bool = False
     persistent: bool = False
     batch_size: int = 0
+    engine: str = ""  # "fsdp2", "tensor", "zero-2" or "zero-3"
     habits: tuple[str, ...] = ()  # What only one trainer's function understands.
 
     def __repr__(self):
@@ -57,6 +62,13 @@ class Job:
         batch_size = self.batch_size or ROWS // BATCHES // self.ranks
         workers = {"num_workers": self.workers, "persistent_workers": self.persistent}
         return {"batch_size": batch_size} | workers
+
+    def seed(self, launch):
+        """Call once the model is made. "unseeded" is another seed for each start of the job."""
+        if "unseeded" in self.habits:
+            torch.manual_seed(1 + len(str(launch.resume or "")))
+        if "seeded-apart" in self.habits:
+            torch.manual_seed(torch.initial_seed() + torch.distributed.get_rank())
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -89,7 +101,8 @@ class Trace(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    rows: bool
+    rows: bool  # The saved epoch goes on as it would have, and later ones hold the same rows.
+    order: bool
     weights: bool
 
 
@@ -107,7 +120,10 @@ class Net(torch.nn.Module):
 
 
 def weights_of(model):
-    return torch.cat([each.detach().flatten() for each in model.parameters()]).tolist()
+    """Of a sharded model, they are this rank's."""
+    shards = [getattr(each, "ds_tensor", each) for each in model.parameters()]
+    shards = [each.to_local() if hasattr(each, "to_local") else each for each in shards]
+    return torch.cat([each.detach().flatten() for each in shards]).tolist()
 
 
 class Stateless(torch.utils.data.IterableDataset):
@@ -151,7 +167,8 @@ def dataset(job, rank=0, ranks=1):
     if job.data in ("stateless", "stateful"):
         return (Stateless if job.data == "stateless" else Stateful)(rank, ranks)
     rows = {"filter": ROWS + 3 * SHARDS, "ragged": ROWS - 1}.get(job.data, ROWS)
-    stream = datasets.Dataset.from_dict({"row": range(rows)}).to_iterable_dataset(SHARDS)
+    shards = 1 if "one-shard" in job.habits else SHARDS
+    stream = datasets.Dataset.from_dict({"row": range(rows)}).to_iterable_dataset(shards)
     if ranks > 1:
         stream = split_dataset_by_node(stream, rank, ranks)
     if job.data == "filter":
@@ -164,13 +181,16 @@ def dataset(job, rank=0, ranks=1):
 
 
 def on_ranks(job, function):
-    """Return what `function()` returns on each rank, and the shimkit warnings of all of them."""
+    """Return what `function()` returns on each rank, and what shimkit says on all of them."""
 
     def recording(rank):
-        with warnings.catch_warnings(record=True) as caught:
+        if "two-nodes" in job.habits:
+            os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", GROUP_RANK=str(rank))
+        with warnings.catch_warnings(record=True) as caught, shimkit_log() as logged:
             warnings.simplefilter("always")
             result = function()
-        return result, [str(w.message) for w in caught if w.category is shimkit.ShimkitWarning]
+        warned = [str(w.message) for w in caught if w.category is shimkit.ShimkitWarning]
+        return result, warned + logged
 
     results = results_of(run_ranks(recording, job.ranks, deadline=240))
     return [result for result, _ in results], [each for _, said in results for each in said]
@@ -181,52 +201,87 @@ def start(train, job, launch):
     return on_ranks(job, lambda: train(job, launch))
 
 
-def judge(train, job, *, may_fail=False):
-    """Resume at each kind of place. Return a verdict for each, and the warnings."""
+def rows_by_epoch(job, traces):
+    epochs = collections.defaultdict(list)
+    for step, rows in (batch for trace in traces for batch in trace.batches):
+        epochs[step // job.epoch_steps] += rows
+    return {epoch: sorted(rows, key=repr) for epoch, rows in epochs.items()}
+
+
+def _verdict(job, cut, whole, rest):
+    """`whole` and `rest` hold each rank's trace of the uninterrupted job and the resumed one."""
+    pairs, end = list(zip(whole, rest, strict=True)), -cut % job.epoch_steps + cut
+    goes_on = all(
+        [(step, rows if step < end else None) for step, rows in theirs.batches]
+        == [(step, rows if step < end else None) for step, rows in ours.since(cut)]
+        for ours, theirs in pairs
+    )
+    expected, got = rows_by_epoch(job, whole), rows_by_epoch(job, rest)
+    are_whole = end > job.epoch_steps or got.get(1) == expected[1]  # The third is cut short.
+    return Verdict(
+        rows=goes_on and are_whole,
+        order=all(theirs.batches == ours.since(cut) for ours, theirs in pairs),
+        weights=all(theirs.weights == ours.weights for ours, theirs in pairs),
+    )
+
+
+def judge(train, job, *, only=None, may_fail=False):
+    """Resume at each kind of place. Return the verdicts, the uninterrupted traces and messages."""
     epoch = job.epoch_steps
     early, late = epoch // 2, epoch + epoch // 2 + 1
     cuts = {"first epoch": early, "end of an epoch": epoch, "later epoch": late}
-    if not job.workers:  # Starting workers takes most of the time.
+    if not (job.workers or job.engine):  # Starting those takes most of the time.
         cuts |= {"before the last step": 2 * epoch - 1, "end of a later epoch": 2 * epoch}
+    chained = {"twice in a row": late + 1, "straight after a load": late}
 
     def resumes():
+        # Without a shared folder, each node sees only what its own ranks have written.
+        folder = Path(scratch, os.environ.get("GROUP_RANK", ""))
         first = Launch(folder / "whole", save_at=tuple(cuts.values()))
-        whole = train(job, first)
         again = Launch(folder / "again", first.path(late), save_at=(late + 1,), save_at_once=True)
-        plan = {name: (cut, Launch(folder / "rest", first.path(cut))) for name, cut in cuts.items()}
-        plan["later epoch"] = (late, again)
-        plan["twice in a row"] = (late + 1, Launch(folder / "rest", again.path(late + 1)))
-        plan["straight after a load"] = (late, Launch(folder / "rest", again.path(late)))
-        assert {step for step, _ in whole.batches} == set(range(job.steps))
-        verdicts = {}
-        for name, (cut, launch) in plan.items():
-            torch.distributed.barrier()
-            try:
-                rest = train(job, launch)
-            except Exception:
-                if not may_fail:
-                    raise
-                rest = Trace([], [])
-            verdicts[name] = Verdict(
-                rest.batches == whole.since(cut), rest.weights == whole.weights
-            )
-        return verdicts
+        plan = {name: Launch(folder / "rest", first.path(cut)) for name, cut in cuts.items()}
+        plan |= {name: Launch(folder / "rest", again.path(cut)) for name, cut in chained.items()}
+        traces = {"whole": train(job, first)}
+        assert {step for step, _ in traces["whole"].batches} == set(range(job.steps))
+        for name, launch in (plan | {"later epoch": again}).items():
+            if only is None or name in only or (launch is again and only & chained.keys()):
+                torch.distributed.barrier()
+                try:
+                    traces[name] = train(job, launch)
+                except Exception:
+                    if not may_fail:
+                        raise
+                    traces[name] = Trace([], [])
+        return traces
 
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
         ranks, said = on_ranks(job, resumes)
-    names = ranks[0]
-    return {n: Verdict(*map(all, zip(*(r[n] for r in ranks), strict=True))) for n in names}, said
+    traces = {name: [each[name] for each in ranks] for name in ranks[0]}
+    whole = traces.pop("whole")
+    verdicts = {n: _verdict(job, (cuts | chained)[n], whole, rest) for n, rest in traces.items()}
+    return verdicts, whole, said
 
 
-def assert_resumes(train, job, *, weights, says=()):
-    """Every resume has the right rows, and if asked the right weights. Only `says` is warned of."""
-    verdicts, said = judge(train, job)
-    wrong = {n: v for n, v in verdicts.items() if not v.rows or (weights and not v.weights)}
-    assert not wrong, f"{wrong}, with warnings {set(said)}"
-    unexpected = {each for each in said if not any(phrase in each for phrase in says)}
+def assert_resumes(train, job, *, weights, order=True, says=(), may_say=()):
+    """Every resume has the right rows, and if asked their order and the right weights.
+
+    What is not asked for must still hold wherever it does without shimkit.
+    """
+    verdicts, whole, said = judge(train, job)
+    needed = Verdict(True, order, weights)
+    wrong = {n: v for n, v in verdicts.items() if any(map(bool.__lt__, v, needed))}
+    assert not wrong, f"{wrong}, with messages {set(said)}"
+    unexpected = {each for each in said if not any(part in each for part in (*says, *may_say))}
     assert not unexpected, unexpected
     assert all(any(phrase in each for each in said) for phrase in says), said
+    # A resume that is right in every way cannot be worse, so those need not be run again.
+    imperfect = {name for name, verdict in verdicts.items() if not all(verdict)}
+    with switched(off=["all"]):
+        without, unpatched, _ = judge(train, job, only=imperfect, may_fail=True)
+    assert unpatched == whole or "is-mended" in job.habits
+    worse = {n: v for n, v in without.items() if any(map(bool.__lt__, verdicts[n], v))}
+    assert not worse, f"right only without shimkit: {worse}"
+    return whole
 
 
 def assert_survives_kills(train, job, folder):

@@ -7,26 +7,33 @@ import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shimkit
+from shimkit.patching import is_applied
 from support.resume import Net, Trace, dataset, weights_of
 
 for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
     logging.getLogger(name).setLevel(logging.ERROR)
 
 
-def _placement(job):
-    return {
-        "accelerator": "cpu",
-        "devices": job.ranks,
-        "strategy": "ddp" if job.ranks > 1 else "auto",
-    }
+def _placement(job, strategy=None):
+    placement = {"devices": job.ranks, "strategy": strategy or ("ddp" if job.ranks > 1 else "auto")}
+    if "two-nodes" in job.habits:
+        placement |= {"devices": 1, "num_nodes": job.ranks}
+    return {"accelerator": "cpu"} | placement
 
 
 def _loader(job):
-    data = dataset(job, torch.distributed.get_rank(), job.ranks)
+    ranks = 1 if job.engine == "tensor" else job.ranks
+    data = dataset(job, torch.distributed.get_rank() % ranks, ranks)
+    kind = torch.utils.data.DataLoader if "plain-loader" in job.habits else StatefulDataLoader
+    options = job.loader_options
+    if "own-generator" in job.habits:
+        options["generator"] = torch.Generator().manual_seed(3)
     if "torch-sampler" in job.habits:
-        sampler = torch.utils.data.RandomSampler(data)
-        return StatefulDataLoader(data, sampler=sampler, **job.loader_options)
-    return StatefulDataLoader(data, shuffle=job.data == "table", **job.loader_options)
+        return kind(data, sampler=torch.utils.data.RandomSampler(data), **options)
+    if "weighted-sampler" in job.habits:
+        sampler = torch.utils.data.WeightedRandomSampler([1] * len(data), len(data), False)
+        return kind(data, sampler=sampler, **options)
+    return kind(data, shuffle=job.data == "table", **options)
 
 
 class Module(lightning.LightningModule):
@@ -36,6 +43,8 @@ class Module(lightning.LightningModule):
         self.batches, self.unsaved = [], set(launch.save_at)
 
     def configure_optimizers(self):
+        if "estimates-steps" in self.job.habits:
+            assert self.trainer.estimated_stepping_batches
         optimizer = torch.optim.Adam(self.parameters(), lr=0.01)
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
 
@@ -69,6 +78,7 @@ class Module(lightning.LightningModule):
             self.save()
 
     def on_train_epoch_end(self):
+        assert self.current_epoch < 10, "the job spins through empty epochs"
         if "after-epoch" in self.job.habits:
             self.save()
 
@@ -85,13 +95,16 @@ class ValidatingModule(Module):
             self.save()
 
 
-def train(job, launch, **options):
+def train(job, launch, *, strategy=None, kind=None, **options):
     """The habits say when it saves, whether it sets the epoch and validates, and what ends it."""
     validates = not {"validate", "after-validation"}.isdisjoint(job.habits)
-    module = (ValidatingModule if validates else Module)(job, launch)
+    module = (kind or (ValidatingModule if validates else Module))(job, launch)
+    job.seed(launch)
     end = {"max_epochs": 3} if "max-epochs" in job.habits else {"max_steps": job.steps}
+    if "estimates-steps" in job.habits:  # Without a limit on the epochs, it needs no loader.
+        end["max_epochs"] = 3
     trainer = lightning.Trainer(
-        **_placement(job),
+        **_placement(job, strategy),
         **{"enable_checkpointing": False} | end | options,
         accumulate_grad_batches=job.accumulation,
         val_check_interval=1 if validates else None,
@@ -106,18 +119,22 @@ def train(job, launch, **options):
     return Trace(module.batches, weights_of(module))
 
 
-def train_with_fabric(job, launch):
+def train_with_fabric(job, launch, strategy=None):
     """Habits: "set-epoch" saves the epoch and sets it; "after-epoch" saves after the inner loop."""
-    fabric = lightning.Fabric(**_placement(job))
+    fabric = lightning.Fabric(**_placement(job, strategy))
     fabric.launch()
     model, batches, raw_loader = Net(), [], _loader(job)
-    model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters(), lr=0.01))
+    if job.engine in ("fsdp2", "tensor"):  # The optimizer needs the sharded parameters.
+        model = fabric.setup_module(model)
+        optimizer = fabric.setup_optimizers(torch.optim.Adam(model.parameters(), lr=0.01))
+    else:
+        model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters(), lr=0.01))
     loader = fabric.setup_dataloaders(raw_loader)
-    if "lockstep" in job.habits:
+    if "lockstep" in job.habits and is_applied("lightning-fabric-resume"):
         loader = shimkit.lockstep(loader)
     state = {"model": model, "optimizer": optimizer, "loader": loader, "step": 0, "epoch": 0}
     if launch.resume:
-        assert fabric.load(launch.resume, state) == {}
+        assert not fabric.load(launch.resume, state).keys() & state.keys() - {"optimizer"}
     if launch.save_at_once:
         fabric.save(launch.path(state["step"]), state)
     for _ in range(5):

@@ -9,8 +9,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+
 import shimkit
-from shimkit._streams.loader_state import FORMAT
+from shimkit._loaders.position import FORMAT
 from support.resume import Job, Launch, start
 
 SAMPLES = Path(__file__).parents[1] / "patches"
@@ -39,7 +41,9 @@ def assert_samples_resume(name, scratch):
     for sample in samples:
         rest, said = start(train, job, Launch(scratch, sample))
         assert [trace.batches for trace in rest] == [trace.since(STEP) for trace in whole]
-        assert said == []
+        # The sample's own steps ran on another machine, whose last digits may differ.
+        assert rest[0].weights == pytest.approx(whole[0].weights, abs=1e-5)
+        assert [each for each in said if "from an older shimkit" not in each] == [], said
 
 
 if __name__ == "__main__":

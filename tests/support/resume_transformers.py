@@ -54,6 +54,7 @@ def arguments(job, launch, **options):
         "save_strategy": "no",
         "report_to": [],
         "disable_tqdm": True,
+        "save_on_each_node": "two-nodes" in job.habits,
     } | options
 
 
@@ -74,12 +75,15 @@ def run(trainer, launch, rows_in):
     return Trace(batches, weights_of(trainer.model))
 
 
-def train(job, launch, *, data=None, kind=Trainer, callbacks=None, **options):
+def train(job, launch, *, data=None, kind=Trainer, callbacks=None, collator=None, **options):
+    settings = TrainingArguments(**arguments(job, launch, **options))
     trainer = kind(
         Model(),
-        TrainingArguments(**arguments(job, launch, **options)),
+        settings,
         train_dataset=dataset(job) if data is None else data,
         eval_dataset=[{"row": 1}, {"row": 2}],
         callbacks=callbacks,
+        data_collator=collator,
     )
+    job.seed(launch)
     return run(trainer, launch, lambda inputs: inputs["row"].tolist())

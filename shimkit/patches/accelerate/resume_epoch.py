@@ -1,98 +1,96 @@
 """A prepared loader hands a loaded state on, and takes no notice of it itself."""
 
-import logging
 from collections.abc import Iterator
 from typing import Any
 
-from shimkit._streams.loader_passes import NO_PEEK, follow_resumed_passes, resume_from, streams_in
-from shimkit._streams.loader_state import FINISHED, Position, is_loader_state, stream_epoch_in
-from shimkit.patches.accelerate._loaders import MODULE, is_dispatched, is_stateful, progress_of
+from shimkit._loaders.choosing import upstreams_position
+from shimkit._loaders.messages import log
+from shimkit._loaders.prepared import MODULE, base_of, batches_in_a_peek, is_dispatched
+from shimkit._loaders.protocols import batch_size_of
+from shimkit._loaders.sources import StateSource
+from shimkit._loaders.torchdata_state import FINISHED, is_loader_state, stream_epochs_in
+from shimkit._loaders.tracker import track
+from shimkit._streams.readers import streams_in
+from shimkit.patches.accelerate._adapter import has_state
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "accelerate-resume-epoch",
     topic="resume",
-    symptom="A stateful loader that was saved after its first epoch, or straight after a load, "
-    "starts over.",
-    cause="Loading leaves the loader in epoch 0, where datasets ignores the state, and leaves the "
-    "state that it reports as it was.",
+    symptom="A stateful loader that was saved after its first epoch goes on in epoch 0. One that "
+    "was saved straight after a load starts over.",
+    cause="Loading changes neither the loader's epoch nor the state that it reports.",
     cure="Goes on in the state's epoch, reports the loaded state, and makes later epochs whole.",
     window=Window("1.0.0", fault_is_older=True),
+    requires=("torchdata-resumed-pass",),
     needs=("datasets", "torch", "torchdata"),
 )
 
-follow_resumed_passes(PATCH)
+_ORDER = ("accelerate-empty-shard", "accelerate-resume-ranks")
+_LEFT = {"has_left_pass": True}  # The loop over the pass had run to its end before the save.
 
 
-@PATCH.wraps(MODULE, "DataLoaderAdapter.load_state_dict", inside=("accelerate-resume-ranks",))
-def take_over_the_state(upstream: Upstream, self: Any, state_dict: Any) -> None:
-    upstream(self, state_dict)
-    if not (is_stateful(self) and is_loader_state(state_dict)):
-        return
-    self.dl_state_dict = dict(state_dict)
-    progress = progress_of(self)
-    if not progress.epoch_is_from_checkpoint:
-        progress.epoch, progress.padding = stream_epoch_in(state_dict), None
-        progress.has_left_pass = False
-    if progress.epoch is not None:
-        epoch = progress.epoch + state_dict[FINISHED]
-        self.iteration = epoch if progress.has_read else max(epoch, self.iteration)
-    resume_from(self.base_dataloader, Position(state=state_dict, skip=0), peek=_peek(self))
+@PATCH.wraps(MODULE, "DataLoaderAdapter.load_state_dict", outside=("accelerate-resume-ranks",))
+def take_over_the_state(upstream: Upstream, self: Any, state_dict: Any) -> Any:
+    if not (has_state(self) and is_loader_state(state_dict)):
+        return upstream(self, state_dict)
+    base, tracker = base_of(self), track(base_of(self))
+    is_rolling_back = tracker.epoch is not None
+    tracker.resume(None)
+    result = upstream(self, state_dict)
+    if (source := tracker.source) is None:
+        position = upstreams_position(state_dict, batch_size_of(base))
+        tracker.resume(
+            source := StateSource(base, position, PATCH.id), peek=batches_in_a_peek(self)
+        )
+    self.dl_state_dict = dict(source.position.state or state_dict)
+    if tracker.epoch is None:
+        tracker.epoch = max(stream_epochs_in(self.dl_state_dict), default=None)
+    if tracker.epoch is not None:
+        epoch = tracker.epoch + self.dl_state_dict[FINISHED]
+        self.iteration = epoch if is_rolling_back else max(epoch, self.iteration)
+    return result
 
 
-def _peek(loader: Any) -> int:
-    """Return the batches that this rank reads to deliver one: that step's, and the next one's."""
-    if not is_dispatched(loader):
-        return 2
-    return 2 * int(loader.state.num_processes) if loader.state.process_index == 0 else NO_PEEK
-
-
-@PATCH.wraps(
-    MODULE,
-    "DataLoaderShard.__iter__",
-    outside=("accelerate-empty-shard", "accelerate-resume-ranks"),
-)
-@PATCH.wraps(
-    MODULE,
-    "DataLoaderDispatcher.__iter__",
-    outside=("accelerate-empty-shard", "accelerate-resume-ranks"),
-)
+@PATCH.wraps(MODULE, "DataLoaderShard.__iter__", outside=_ORDER)
+@PATCH.wraps(MODULE, "DataLoaderDispatcher.__iter__", outside=_ORDER)
 def finish_the_saved_epoch(upstream: Upstream, self: Any) -> Iterator[Any]:
-    return _batches(upstream, self) if is_stateful(self) else upstream(self)
+    return _batches(upstream, self) if has_state(self) else upstream(self)
 
 
 def _batches(upstream: Upstream, loader: Any) -> Iterator[Any]:
+    tracker = track(base_of(loader))
     if _has_nothing_left(loader):
-        logging.getLogger("shimkit").warning(
-            "the loaded state is from the end of epoch %d, so this pass is empty. To read that "
-            "epoch again, do not load the loader's state, or set SHIMKIT_DISABLE=%s.",
-            loader.iteration,
+        log(
             PATCH.id,
+            f"The loaded state is from the end of epoch {loader.iteration}, so this pass is empty. "
+            "To read that epoch again, do not load the loader's state, or disable this patch.",
         )
         loader.iteration += 1
         return
-    progress = progress_of(loader)
-    progress.epoch, progress.has_read, progress.has_left_pass = loader.iteration, True, False
+    tracker.epoch = loader.iteration
+    tracker.extras.pop(PATCH.id, None)
     yield from upstream(loader)
-    progress.has_left_pass = True
+    tracker.extras[PATCH.id] = _LEFT
 
 
 def _has_nothing_left(loader: Any) -> bool:
     """Say whether the loop re-enters the saved epoch, after a save at that epoch's end."""
-    progress, loaded = progress_of(loader), loader.base_dataloader.next_iter_state
-    # Behind a dispatcher, only rank 0's state tells the epoch, and the ranks must not disagree.
-    all_know = progress.epoch_is_from_checkpoint or not is_dispatched(loader)
-    if not (loaded and loaded.get(FINISHED) and all_know and loader.iteration == progress.epoch):
+    tracker = track(base_of(loader))
+    loaded = tracker.loaded
+    if not (loaded and loaded.has_ended and loader.iteration == tracker.epoch):
+        return False
+    # Behind a dispatcher, only rank 0's stream tells the epoch, and the ranks must not disagree.
+    if loaded.epoch is None and is_dispatched(loader):
         return False
     # A save from after the loop may be for a warm start, so do as upstream: only a stream is empty.
-    return not progress.has_left_pass or bool(streams_in(loader.dataset))
+    return PATCH.id not in loaded.extras or bool(streams_in(loader.dataset))
 
 
 @PATCH.reproducer
 def resume_in_the_second_epoch() -> Seen:
-    from shimkit._rigs.accelerate_job import rows_after_resume
+    from shimkit._rigs.accelerate_job import epoch_after_resume
     from shimkit._rigs.reproducing import judge
 
-    row = rows_after_resume(saved_at=15, rows=24)[0][0]
-    text = f"12 steps an epoch, resumed at step 15: goes on at row {row}"
-    return judge(row, healthy=6, faulty=row == 0, text=text)
+    epoch = epoch_after_resume(1)
+    return judge(epoch, healthy=1, faulty=epoch == 0, text=f"saved in epoch 1, it reads {epoch}")

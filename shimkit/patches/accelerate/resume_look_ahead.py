@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from shimkit._streams.loader_state import FINISHED
-from shimkit.patches.accelerate._loaders import MODULE, is_stateful
+from shimkit._loaders.prepared import MODULE
+from shimkit._loaders.torchdata_state import FINISHED
+from shimkit.patches.accelerate._adapter import has_state
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
@@ -22,7 +23,7 @@ _reading_ahead: set[int] = set()  # By the id of the loader.
 
 @PATCH.wraps(MODULE, "DataLoaderDispatcher._fetch_batches")
 def snapshot_first(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
-    if not is_stateful(self):
+    if not has_state(self):
         return upstream(self, *args, **kwargs)
     if self.state.process_index == 0:
         self._update_state_dict()
@@ -43,7 +44,7 @@ def keep_that_snapshot(upstream: Upstream, self: Any) -> None:
 
 @PATCH.wraps(MODULE, "DataLoaderAdapter.adjust_state_dict_for_prefetch")
 def leave_counters_alone(upstream: Upstream, self: Any) -> None:
-    if not is_stateful(self):
+    if not has_state(self):
         upstream(self)
 
 

@@ -1,27 +1,26 @@
-"""`save_state` has all ranks write their loaders' states to the same file.
+"""`save_state` has all ranks write their stateful loaders' states to the same file.
 
-Here only the first rank of a node writes that file, and each rank writes one of its own. It also
+Here only the first rank of a folder writes that file, and each rank writes one of its own. It also
 holds the loader's epoch, and the rows from which the dispatcher pads the epoch's last batch.
 """
 
 import functools
 import os
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shimkit._streams.loader_state import (
-    FINISHED,
-    KEY,
-    Layout,
-    Position,
-    is_loader_state,
-    layout_of,
-    position_to_load,
-    with_positions,
-    without_positions,
-)
-from shimkit.patches.accelerate._loaders import MODULE, is_dispatched, is_stateful, progress_of
-from shimkit.patching import Patch, Seen, Upstream, Window
+from shimkit._loaders.choosing import choose_position
+from shimkit._loaders.files import write_beside
+from shimkit._loaders.formats import read_entry
+from shimkit._loaders.position import KEY, without_entry
+from shimkit._loaders.prepared import MODULE, base_of, batches_in_a_peek, place_of
+from shimkit._loaders.sources import StateSource
+from shimkit._loaders.torchdata_state import is_loader_state
+from shimkit._loaders.tracker import track
+from shimkit.patches.accelerate import _adapter
+from shimkit.patches.accelerate._adapter import CHECKPOINTING, has_state, rank_file
+from shimkit.patching import Patch, Seen, Upstream, Window, temporarily
 
 PATCH = Patch(
     "accelerate-resume-ranks",
@@ -31,30 +30,14 @@ PATCH = Patch(
     cause="All ranks race to write one dl_state_dict.bin, and the padding is not saved.",
     cure="Gives each rank its own file, and names any setting that has changed since the save.",
     window=Window("1.0.0", fault_is_older=True),
+    requires=("torchdata-resumed-pass",),
     needs=("datasets", "torch", "torchdata"),
 )
 
-_CHECKPOINTING = "accelerate.checkpointing"
-# By the id of the loader, for the length of a save or a load.
-_states_to_save: dict[int, Any] = {}
-_files_to_load: dict[int, Callable[[], Any]] = {}
+_files_to_load: dict[int, Callable[[int], Any]] = {}  # By the id of the loader, during a load.
 
 
-def _own_file(folder: Any, index: int, rank: int) -> str:
-    return os.path.join(folder, f"shimkit_loader_{index}_rank_{rank}.bin")
-
-
-def _process() -> Any:
-    from accelerate import PartialState
-
-    return PartialState()
-
-
-def _layout(loader: Any) -> Layout:
-    return layout_of(loader.base_dataloader, _process().num_processes)
-
-
-@PATCH.wraps(_CHECKPOINTING, "save_accelerator_state")
+@PATCH.wraps(CHECKPOINTING, "save_accelerator_state")
 def save_each_rank(
     upstream: Upstream,
     output_dir: Any,
@@ -65,46 +48,33 @@ def save_each_rank(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    import torch
-
-    ours = [is_stateful(each) and is_loader_state(each.state_dict()) for each in dataloaders]
-    try:
-        for index, loader in enumerate(dataloaders):
-            if ours[index]:
-                rank = _process().process_index
-                state = with_positions(
-                    loader.state_dict(), _layout(loader), {rank: _position(loader)}
-                )
-                _states_to_save[id(loader)] = state
-                if _process().num_processes > 1:
-                    torch.save(state, _own_file(output_dir, index, rank))
-        if ours == list(map(is_stateful, dataloaders)) and any(ours):
-            dataloaders = dataloaders if _process().is_local_main_process else []
-        return upstream(
-            output_dir, model_states, optimizers, schedulers, dataloaders, *args, **kwargs
-        )
-    finally:
-        _states_to_save.clear()
+    loaders = [_saved(each, output_dir, index) for index, each in enumerate(dataloaders)]
+    return upstream(output_dir, model_states, optimizers, schedulers, loaders, *args, **kwargs)
 
 
-def _position(loader: Any) -> Position:
-    progress = progress_of(loader)
-    position = Position(state=loader.state_dict(), skip=0)
-    if progress.epoch is not None:
-        position["epoch"] = progress.epoch
-    if progress.has_left_pass:
-        position["has_left_pass"] = True
-    if progress.padding:
-        position["padding"] = [tensor.cpu().clone() for tensor in progress.padding]
-    return position
+def _saved(loader: Any, folder: Any, index: int) -> Any:
+    """Write this rank's file. Return what upstream is to save in place of `loader`."""
+    from accelerate import PartialState
+
+    if not (has_state(loader) and is_loader_state(state := loader.state_dict())):
+        return loader
+    place, base = place_of(loader), base_of(loader)
+    if padding := track(base).extras.get(PATCH.id):  # Each is a view of a whole batch.
+        track(base).extras[PATCH.id] = [tensor.cpu().clone() for tensor in padding]
+    position = track(base).position(base, place, state)
+    state = state | {KEY: _adapter.entry_for(loader, position, folder, index)}
+    if PartialState().num_processes > 1:
+        write_beside(rank_file(folder, index, place.process), state, PATCH.id)
+    if place.process and _adapter.ranks_with_files(folder, index)[:1] == [place.process]:
+        # The folder may be this rank's or this node's own. If not, rank 0 may be writing just now.
+        name = f"dl_state_dict_{index}.bin" if index else "dl_state_dict.bin"
+        write_beside(os.path.join(folder, name), state, PATCH.id, is_contested=True)
+    return types.SimpleNamespace(
+        dataset=None, use_stateful_dataloader=not place.process, state_dict=lambda: state
+    )
 
 
-@PATCH.wraps(MODULE, "DataLoaderAdapter.state_dict")
-def report_with_position(upstream: Upstream, self: Any) -> Any:
-    return _states_to_save.get(id(self)) or upstream(self)
-
-
-@PATCH.wraps(_CHECKPOINTING, "load_accelerator_state")
+@PATCH.wraps(CHECKPOINTING, "load_accelerator_state")
 def load_each_rank(
     upstream: Upstream,
     input_dir: Any,
@@ -115,11 +85,10 @@ def load_each_rank(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    # After `process_index`, `scaler` and `map_location`, newer releases take torch.load's options.
-    options = kwargs.get("load_kwargs") or (args[3] if args[3:] else None) or {}
+    read = _adapter.reader_for(args, kwargs, PATCH.id)
     for index, loader in enumerate(dataloaders):
-        path = _own_file(input_dir, index, _process().process_index)
-        _files_to_load[id(loader)] = functools.partial(_read, path, options)
+        path_of = functools.partial(rank_file, input_dir, index)
+        _files_to_load[id(loader)] = lambda process, path_of=path_of: read(path_of(process))  # type: ignore[misc]
     try:
         return upstream(input_dir, models, optimizers, schedulers, dataloaders, *args, **kwargs)
     finally:
@@ -127,43 +96,27 @@ def load_each_rank(
 
 
 @PATCH.wraps(MODULE, "DataLoaderAdapter.load_state_dict")
-def load_own_position(upstream: Upstream, self: Any, state_dict: Any) -> None:
-    progress, read_own_file = progress_of(self), _files_to_load.get(id(self))
-    progress.epoch_is_from_checkpoint = False
-    if not (is_stateful(self) and is_loader_state(state_dict)):
-        return upstream(self, state_dict)  # type: ignore[no-any-return]
-    if read_own_file is None:  # The caller has saved this rank's state itself.
-        return upstream(self, without_positions(state_dict))  # type: ignore[no-any-return]
-    # Without our key, the folder was last saved without shimkit, and any file of ours is stale.
-    if KEY in state_dict and _process().num_processes > 1:
-        state_dict = read_own_file() or state_dict
-    position = position_to_load(
-        state_dict, _process().process_index, _layout(self), is_shared=is_dispatched(self)
-    )
-    if "epoch" in position:
-        progress.epoch, progress.padding = position["epoch"], position.get("padding")
-        progress.has_left_pass = position.get("has_left_pass", False)
-        progress.epoch_is_from_checkpoint = True
-    upstream(self, position["state"])
-    return None
-
-
-def _read(path: str, options: dict[str, Any]) -> Any:
-    """Read our file with the function and the options that upstream has used for its own."""
-    import torch
-    from accelerate import checkpointing
-
-    if not os.path.exists(path):
-        return None
-    try:
-        return getattr(checkpointing, "load", torch.load)(path, **options)
-    except Exception as error:
-        raise ValueError(f"{path} is damaged. Resume from an earlier checkpoint.") from error
+def load_own_position(upstream: Upstream, self: Any, state_dict: Any) -> Any:
+    if not (has_state(self) and is_loader_state(state_dict)):
+        return upstream(self, state_dict)
+    state, files = without_entry(state_dict), _files_to_load.get(id(self))
+    if files is None:  # The caller has saved this rank's state itself.
+        return upstream(self, state)
+    entry = None
+    if KEY in state_dict:  # Or else it was saved without shimkit, and any file of ours is stale.
+        main = read_entry(state_dict[KEY], _adapter.WAY_ROUND)
+        entry = _adapter.with_own_files(main, self, files)
+    base = base_of(self)
+    position = choose_position(base, place_of(self), entry, state, PATCH.id)
+    result = upstream(self, (position and position.state) or state)
+    if position:
+        track(base).resume(StateSource(base, position, PATCH.id), peek=batches_in_a_peek(self))
+    return result
 
 
 @PATCH.wraps(MODULE, "DataLoaderDispatcher.__iter__")
 def pad_as_before(upstream: Upstream, self: Any) -> Iterator[Any]:
-    pads = is_stateful(self) and self.state.num_processes > 1 and not self._drop_last
+    pads = has_state(self) and self.state.num_processes > 1 and not self._drop_last
     return _batches(upstream, self) if pads else upstream(self)
 
 
@@ -171,27 +124,22 @@ def _batches(upstream: Upstream, loader: Any) -> Iterator[Any]:
     """Upstream's first slice of a pass is the padding. Note it, or put the saved one there."""
     from accelerate.utils import recursively_apply
 
-    progress, slice_batch = progress_of(loader), loader.slice_fn
-    loaded = loader.base_dataloader.next_iter_state
-    saved = progress.padding if loaded and not loaded.get(FINISHED) else None
+    tracker = track(base_of(loader))
+    is_resumed = tracker.source and tracker.is_resuming and not tracker.source.position.has_ended
+    saved = tracker.extras.get(PATCH.id) if is_resumed else None
 
-    def slice_padding(*args: Any, **kwargs: Any) -> Any:
-        loader.slice_fn = slice_batch
+    def slice_padding(slice_batch: Upstream, *args: Any, **kwargs: Any) -> Any:
         padding = slice_batch(*args, **kwargs)
         tensors: list[Any] = []
         recursively_apply(lambda tensor: tensors.append(tensor) or tensor, padding)  # type: ignore[func-returns-value]
         if not saved or len(saved) != len(tensors):
-            progress.padding = tensors
+            tracker.extras[PATCH.id] = tensors
             return padding
         replacements = iter(saved)
         return recursively_apply(lambda tensor: next(replacements).to(tensor.device), padding)
 
-    loader.slice_fn = slice_padding
-    try:
+    with temporarily(loader, "slice_fn", slice_padding, once=True):
         yield from upstream(loader)
-    finally:
-        if loader.slice_fn is slice_padding:
-            loader.slice_fn = slice_batch
 
 
 @PATCH.reproducer

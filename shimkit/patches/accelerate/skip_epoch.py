@@ -1,6 +1,6 @@
 from typing import Any
 
-from shimkit.patches.accelerate._loaders import MODULE
+from shimkit._loaders.prepared import MODULE
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(

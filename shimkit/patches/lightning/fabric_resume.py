@@ -2,21 +2,32 @@
 
 from typing import Any
 
-from shimkit._shards.lockstep import Lockstep
-from shimkit._streams.loader_passes import follow_resumed_passes, pending_position, resume_from
-from shimkit._streams.loader_state import (
-    FINISHED,
+from shimkit._loaders.choosing import choose_position
+from shimkit._loaders.exchange import attempt
+from shimkit._loaders.formats import read_entry
+from shimkit._loaders.position import (
+    KEY,
     Position,
-    is_loader_state,
-    is_stateful_loader,
-    saved_position,
+    Stamp,
+    layout_in,
+    new_entry,
+    positions_in,
+    without_entry,
 )
+from shimkit._loaders.sources import StateSource
+from shimkit._loaders.torchdata_state import is_loader_state
+from shimkit._loaders.tracker import track
 from shimkit._streams.pipeline import State
-from shimkit._streams.random_state import keeping_torch_generator
-from shimkit._streams.rank_positions import Exchange, exchanging_positions
-from shimkit.patches.lightning import resume_order, resume_random
+from shimkit.patches.lightning._adapter import (
+    WAY_ROUND,
+    LoadedState,
+    data_parallel_rank_and_size,
+    gathering,
+    is_fabrics_wrapper,
+    loaders_in,
+    place_of,
+)
 from shimkit.patches.lightning._packages import FABRIC, wraps_in
-from shimkit.patches.lightning._positions import own_position, state_for_all_ranks
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
@@ -26,98 +37,97 @@ PATCH = Patch(
     "epoch 0's order, and later epochs are cut short.",
     cause="Only rank 0's state is saved, the epoch is not, and the state is applied to every pass.",
     cure="Saves each rank's position and epoch, for one pass. In save(), where all ranks meet "
-    "anyway, they send it to rank 0 through the process group's store.",
+    "anyway, they send it to the rank that writes.",
     window=Window("2.2.0", fault_is_older=True),
+    requires=("torchdata-resumed-pass",),
     needs=("datasets", "torch", "torchdata"),
 )
 
-follow_resumed_passes(PATCH)
 
+class _StandIn:
+    """Takes a loader's place. Upstream would rebuild a bare state, and fail on a `range` in it."""
 
-class _Saved:
-    """Stands in for a loader. Upstream would rebuild a bare state, and fail on a `range` in it."""
+    def __init__(self, state: State | None = None) -> None:
+        self.state = state
 
-    def __init__(self, state: State) -> None:
-        self._state = state
-
-    def state_dict(self) -> State:
-        return self._state
+    def state_dict(self) -> State | None:
+        return self.state
 
     def load_state_dict(self, state: State) -> None:
-        self._state = state
-
-
-def _loaders_in(state: Any) -> dict[str, Any]:
-    """Return the torchdata loaders among the values, from inside Fabric's own wrapper."""
-    items = state.items() if isinstance(state, dict) else ()
-    inner = {name: x._dataloader if _is_wrapped(x) else _without_lockstep(x) for name, x in items}
-    return {name: loader for name, loader in inner.items() if is_stateful_loader(loader)}
-
-
-def _is_wrapped(value: Any) -> bool:
-    return type(_without_lockstep(value)).__name__ == "_FabricDataLoader"
-
-
-def _without_lockstep(value: Any) -> Any:
-    return value.__wrapped__ if isinstance(value, Lockstep) else value
+        self.state = state
 
 
 @wraps_in(FABRIC, PATCH, "fabric", "Fabric.save")
 def save_all_positions(
     upstream: Upstream, self: Any, path: Any, state: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    with exchanging_positions(self.global_rank, self.world_size) as exchange:
-        return upstream(self, path, _with_all_positions(state, self, exchange), *args, **kwargs)
-
-
-def _with_all_positions(state: Any, fabric: Any, exchange: Exchange) -> Any:
-    for name, loader in _loaders_in(state).items():
-        if position := pending_position(loader):
-            with keeping_torch_generator():
-                own = loader.state_dict()
-        elif is_loader_state(own := loader.state_dict()):
-            position = Position(state=own, skip=0)
-            if _is_wrapped(state[name]):  # The wrapper's count of passes is the sampler's epoch.
-                position["epoch"] = max(state[name]._num_iter_calls - 1, 0)
-        else:
-            continue
-        position = resume_order.with_order(position, loader)
-        position = resume_random.with_random_state(position, fabric)
-        state = state | {name: _Saved(state_for_all_ranks(loader, own, position, exchange))}
-    return state
+    entries, stand_ins = {}, {}
+    for name, loader in loaders_in(state).items():
+        tracker, place = track(loader), place_of(self, loader)
+        if is_fabrics_wrapper(state[name]) and not tracker.loaded:
+            # The wrapper's count of passes is the sampler's epoch.
+            tracker.epoch = max(state[name]._num_iter_calls - 1, 0)
+        own = loader.state_dict()
+        if is_loader_state(own):
+            position = tracker.position(loader, place, own)
+            entries[name] = new_entry(Stamp(attempt=attempt(), save=0), place.layout, [position])
+            own = own | {KEY: entries[name]}
+        stand_ins[name] = _StandIn(own)
+    with gathering(self) as gather:
+        gather(entries)
+        return upstream(self, path, {**state, **stand_ins} if stand_ins else state, *args, **kwargs)
 
 
 @wraps_in(FABRIC, PATCH, "fabric", "Fabric.load")
 def load_own_positions(
     upstream: Upstream, self: Any, path: Any, state: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    loaders = _loaders_in(state)
-    before = {name: loader.next_iter_state for name, loader in loaders.items()}
-    # Upstream unwraps only its own wrapper, and would replace ours with the saved dict.
-    in_lockstep = {name: state[name] for name in loaders if isinstance(state[name], Lockstep)}
-    for name in in_lockstep:
-        state[name] = in_lockstep[name].__wrapped__
+    loaders = loaders_in(state)
+    given = {name: state[name] for name in loaders}
+    for name in loaders:
+        state[name] = _StandIn()
     try:
         rest = upstream(self, path, state, *args, **kwargs)
+        loaded = {name: state[name] for name in loaders}
     finally:
-        for name, lockstep in in_lockstep.items():
-            state[name] = lockstep
+        for name in loaders:
+            state[name] = given[name]
     for name, loader in loaders.items():
-        if is_loader_state(loaded := loader.next_iter_state) and loaded is not before[name]:
-            position = own_position(loader, loaded, self)
-            loader.next_iter_state = position["state"]
-            resume_from(loader, position)
-            resume_order.restore_from(position, loader)
-            resume_random.restore_from(position)
-            if "epoch" in position and _is_wrapped(state[name]):
-                state[name]._num_iter_calls = position["epoch"] + position["state"][FINISHED]
+        # From a sharded checkpoint, upstream loads no object, and puts its state in its place.
+        is_replaced = not isinstance(loaded[name], _StandIn)
+        if (saved := loaded[name] if is_replaced else loaded[name].state) is None:
+            continue
+        position = _load(self, loader, saved)
+        if is_fabrics_wrapper(given[name]):
+            if position and position.epoch is not None:
+                given[name]._num_iter_calls = position.epoch + position.has_ended
+        elif is_replaced and position:  # The job may go on to load that state itself.
+            state[name] = LoadedState(position.state or without_entry(saved))
+            state[name].loader = loader
+        elif is_replaced:
+            state[name] = saved
     # For a caller who takes the states from the result, and loads them itself.
     for name, value in list(rest.items()) if isinstance(rest, dict) else ():
-        if is_loader_state(value) and (
-            own := saved_position(value, self.global_rank, self.world_size)
-        ):
-            rest[name] = own["state"]
+        if is_loader_state(value) and KEY in value:
+            rest[name] = _own_state(self, value)
     return rest
+
+
+def _load(fabric: Any, loader: Any, saved: Any) -> Position | None:
+    if not is_loader_state(saved):
+        loader.load_state_dict(saved)
+        return None
+    entry, state = read_entry(saved[KEY], WAY_ROUND) if KEY in saved else None, without_entry(saved)
+    position = choose_position(loader, place_of(fabric, loader), entry, state, PATCH.id)
+    loader.load_state_dict((position and position.state) or state)
+    track(loader).resume(position and StateSource(loader, position, PATCH.id), peek=1)
+    return position
+
+
+def _own_state(fabric: Any, saved: State) -> State:
+    entry, (rank, ranks) = read_entry(saved[KEY], WAY_ROUND), data_parallel_rank_and_size(fabric)
+    own = (each.state for each in positions_in(entry) if each.rank == rank and each.state)
+    return next(own, saved) if layout_in(entry).ranks == ranks else saved
 
 
 @PATCH.reproducer

@@ -2,31 +2,28 @@
 
 A checkpoint is from inside a pass, or from after it. Inside, the job finishes the step that saved
 and goes on. After, the next epoch starts as in any job: hooks first, then a new and whole pass.
-This patch sets the counters to say which, for fits with a torchdata `StatefulDataLoader`.
+This patch sets the counters to say which, for fits whose loaders all have a position.
 """
 
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
-from shimkit._streams.loader_passes import (
-    NO_PEEK,
-    end_resumed_pass,
-    follow_resumed_passes,
-    pending_position,
-    resume_from,
-)
-from shimkit._streams.loader_state import FINISHED, Position, workers_in
-from shimkit._streams.pipeline import is_a
+from shimkit._loaders.choosing import upstreams_position
+from shimkit._loaders.position import KEY
+from shimkit._loaders.protocols import batch_size_of, is_plain, reads_a_stream
+from shimkit._loaders.sources import StateSource
+from shimkit._loaders.torchdata_state import FINISHED, workers_in
+from shimkit._loaders.tracker import track
+from shimkit.patches.lightning._adapter import can_start_again, states_by_loader, training_loaders
 from shimkit.patches.lightning._packages import TRAINER, wraps_in
-from shimkit.patches.lightning._positions import loaders_with_states
-from shimkit.patching import Patch, Seen, Upstream, Window
+from shimkit.patching import Patch, Seen, Upstream, Window, is_applied
 
 PATCH = Patch(
     "lightning-resume-epoch",
     topic="resume",
-    symptom="After a resume with a StatefulDataLoader, later epochs are cut short, come in epoch "
-    "0's order, or train nothing.",
+    symptom="After a resume, later epochs are cut short, come in epoch 0's order, or train "
+    "nothing.",
     cause="The iterator is made before the epoch is set, the loaded state is applied to every "
     "pass, and a checkpoint from the end of an epoch restarts inside it.",
     cure="Goes on in the saved epoch, finishes it once, and starts the next as any other.",
@@ -34,20 +31,20 @@ PATCH = Patch(
     needs=("datasets", "torch", "torchdata"),
 )
 
-follow_resumed_passes(PATCH)
-
 _GUARD = ("lightning-empty-shard",)
 
 
 @dataclass
 class _Restart:
     is_after_epoch: bool
+    pass_is_over: bool  # Perhaps with the rest of the epoch still to come.
     step_is_unfinished: bool  # Saved in on_train_batch_end, before any validation.
     has_stepped: bool  # Saved after a step of this epoch.
     states_for_next_pass: list[Any]
 
 
 _restarts: WeakKeyDictionary[Any, _Restart] = WeakKeyDictionary()  # By the fit loop.
+_have_plain_positions: WeakSet[Any] = WeakSet()
 
 
 @wraps_in(
@@ -58,22 +55,27 @@ _restarts: WeakKeyDictionary[Any, _Restart] = WeakKeyDictionary()  # By the fit 
     outside=("lightning-resume-position",),
 )
 def place_the_checkpoint(upstream: Upstream, self: Any) -> Any:
-    states = self._combined_loader_states_to_load
-    loaders = loaders_with_states(self, states)
-    if not states or len(loaders) < len(self._combined_loader.flattened):
-        return upstream(self)
+    states, loaders = self._combined_loader_states_to_load, training_loaders(self)
+    stateful = [loaders[index] for index in states_by_loader(self, states)]
     if self not in _restarts:
-        _restarts[self] = _set_counters(self, states)
+        has_positions = self in _have_plain_positions and is_applied("lightning-resume-position")
+        _have_plain_positions.discard(self)
+        is_inside = self.restarting and not self.epoch_loop.batch_progress.is_last_batch
+        plain = [x for x in loaders if is_plain(x) and (is_inside or can_start_again(x))]
+        if len(stateful) + len(plain) * has_positions < len(loaders):
+            return upstream(self)
+        _restarts[self] = _set_counters(self, states, stateful)
         _set_sampler_epochs(self)
     result = upstream(self)
-    if self.restarting:
-        for loader in loaders.values():
-            if loader.next_iter_state is not None and not pending_position(loader):
-                resume_from(loader, Position(state=loader.next_iter_state, skip=0), peek=NO_PEEK)
+    for loader in stateful if self.restarting else ():
+        source, state = track(loader).source, loader.next_iter_state
+        if state and not (source and source.position.state is state):
+            position = upstreams_position(state, batch_size_of(loader))
+            track(loader).resume(StateSource(loader, position, PATCH.id))
     return result
 
 
-def _set_counters(fit_loop: Any, states: list[Any]) -> _Restart:
+def _set_counters(fit_loop: Any, states: list[Any], stateful: list[Any]) -> _Restart:
     epochs, batches = fit_loop.epoch_progress, fit_loop.epoch_loop.batch_progress
     would_load = fit_loop.restarting
     step_is_unfinished = batches.current.processed > batches.current.completed
@@ -97,7 +99,7 @@ def _set_counters(fit_loop: Any, states: list[Any]) -> _Restart:
             counts.processed = counts.completed = counts.processed - 1
 
     pass_is_over = is_after_epoch or batches.is_last_batch
-    later = states if pass_is_over and _carries_over(fit_loop, states, would_load) else []
+    later = states if pass_is_over and _carries_over(fit_loop, stateful, states, would_load) else []
     if pass_is_over:
         fit_loop._combined_loader_states_to_load = []
     if is_after_epoch:
@@ -105,15 +107,14 @@ def _set_counters(fit_loop: Any, states: list[Any]) -> _Restart:
     elif total.ready:
         fit_loop._restarting = fit_loop.epoch_loop.restarting = True
     has_stepped = not is_after_epoch and batches.current.completed > 0
-    return _Restart(is_after_epoch, step_is_unfinished, has_stepped, later)
+    return _Restart(is_after_epoch, pass_is_over, step_is_unfinished, has_stepped, later)
 
 
-def _carries_over(fit_loop: Any, states: list[Any], would_load: bool) -> bool:
+def _carries_over(fit_loop: Any, loaders: list[Any], states: list[Any], would_load: bool) -> bool:
     """Say whether to load the states of a pass that is over, for what the next one inherits."""
-    loaders = fit_loop._combined_loader.flattened
     if any(workers_in(s) != x.num_workers for x, s in zip(loaders, states, strict=True)):
         return False
-    if would_load or not any(is_a(loader.dataset, "IterableDataset") for loader in loaders):
+    if would_load or not any(map(reads_a_stream, loaders)):
         return True
     # A stream that limit_train_batches has cut short may go on where it was.
     is_cut_short = not any(state[FINISHED] for state in states)
@@ -131,6 +132,7 @@ def _set_sampler_epochs(fit_loop: Any) -> None:
 @wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.on_load_checkpoint")
 def forget_the_last_restart(upstream: Upstream, self: Any, state_dict: Any) -> Any:
     _restarts.pop(self, None)
+    (_have_plain_positions.add if KEY in state_dict else _have_plain_positions.discard)(self)
     return upstream(self, state_dict)
 
 
@@ -171,9 +173,8 @@ def start_the_next_pass(upstream: Upstream, self: Any, data_fetcher: Any) -> Any
         _go_on_inside_the_epoch(fit_loop)
     if restart is None or self.restarting:
         return upstream(self, data_fetcher)
-    if restart.states_for_next_pass:
-        _load_for_next_pass(fit_loop, restart)
-        fit_loop._restarting = False
+    _end_the_saved_passes(fit_loop, restart)
+    fit_loop._restarting = False
     del _restarts[fit_loop]
     if restart.is_after_epoch:
         # On newer releases, this would keep the iterator that was made before the epoch's hooks.
@@ -189,18 +190,21 @@ def leave_states_with_their_loaders(
     fit_loop = self.trainer.fit_loop
     if (restart := _restarts.get(fit_loop)) and restart.states_for_next_pass:
         if fit_loop._combined_loader is not None:
-            _load_for_next_pass(fit_loop, restart)
+            _end_the_saved_passes(fit_loop, restart)
         restart.states_for_next_pass = []
     return upstream(self, *args, **kwargs)
 
 
-def _load_for_next_pass(fit_loop: Any, restart: _Restart) -> None:
-    fit_loop._combined_loader_states_to_load = restart.states_for_next_pass
-    was_restarting, fit_loop._restarting = fit_loop._restarting, True
-    fit_loop._load_combined_loader_states()
-    fit_loop._restarting = was_restarting
-    for loader in fit_loop._combined_loader.flattened:
-        end_resumed_pass(loader)
+def _end_the_saved_passes(fit_loop: Any, restart: _Restart) -> None:
+    sources = [track(loader).source for loader in training_loaders(fit_loop)]
+    if restart.states_for_next_pass:
+        fit_loop._combined_loader_states_to_load = restart.states_for_next_pass
+        was_restarting, fit_loop._restarting = fit_loop._restarting, True
+        fit_loop._load_combined_loader_states()
+        fit_loop._restarting = was_restarting
+    for loader, earlier in zip(training_loaders(fit_loop), sources, strict=True):
+        if restart.pass_is_over and (source := track(loader).source or earlier):
+            source.end_pass(loader)
 
 
 def _go_on_inside_the_epoch(fit_loop: Any) -> None:

@@ -1,136 +1,201 @@
-"""Lightning saves rank 0's loader for all ranks, and after it has fetched the next batch."""
+"""Lightning saves rank 0's stateful loader for all ranks, and after it has fetched the next batch.
 
-import collections
-from dataclasses import dataclass, field
+Of a plain loader it saves nothing, and starts its data over in mid-epoch. Here a checkpoint holds
+each rank's position in each training loader, and `_loaders/sources.py` takes the loader back there.
+"""
+
+import functools
+from collections.abc import Callable, Sized
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from shimkit._streams.loader_passes import NO_PEEK, follow_resumed_passes, resume_from
-from shimkit._streams.loader_snapshots import Snapshot, Snapshots
-from shimkit._streams.loader_state import KEY, Position, is_loader_state, is_stateful_loader
-from shimkit._streams.rank_positions import Exchange, exchanging_positions
-from shimkit.patches.lightning import resume_order, resume_random
-from shimkit.patches.lightning._packages import TRAINER, wraps_in
-from shimkit.patches.lightning._positions import (
-    loaders_with_states,
-    own_position,
-    state_for_all_ranks,
+from shimkit._loaders.choosing import choose_position
+from shimkit._loaders.exchange import Entries, attempt, from_all_ranks
+from shimkit._loaders.formats import read_entry
+from shimkit._loaders.order import only_epochs
+from shimkit._loaders.position import (
+    KEY,
+    Entry,
+    Position,
+    Stamp,
+    layout_in,
+    new_entry,
+    positions_in,
+    without_entry,
+)
+from shimkit._loaders.protocols import is_plain, reads_a_stream
+from shimkit._loaders.snapshots import state_of
+from shimkit._loaders.sources import ReplaySource, SamplerSource, Source, StateSource
+from shimkit._loaders.torchdata_state import is_stateful
+from shimkit._loaders.tracker import follow_passes, track
+from shimkit._streams.readers import streams_in
+from shimkit._streams.side_table import SideTable
+from shimkit.patches.lightning._adapter import (
+    WAY_ROUND,
+    gathering,
+    place_of,
+    states_by_loader,
     training_loaders,
 )
+from shimkit.patches.lightning._packages import TRAINER, wraps_in
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "lightning-resume-position",
     topic="resume",
-    symptom="Each resume of a stream behind a StatefulDataLoader loses a batch, and every rank "
-    "goes on from rank 0's position.",
-    cause="The state is saved when the next batch has been fetched already, and only on rank 0.",
-    cure="Saves each rank's position from before that fetch. In save_checkpoint, where all ranks "
-    "meet anyway, they send it to rank 0 through the process group's store.",
+    symptom="A resume in mid-epoch starts a plain DataLoader over. A StatefulDataLoader loses a "
+    "batch, and every rank goes on from rank 0's position.",
+    cause="Only a stateful loader is saved, only on rank 0, and with the next batch fetched.",
+    cure="Saves each rank's position from before that fetch, and goes on from it. The ranks send "
+    "it to the writer in save_checkpoint, and may vote on a skip as they start, where all meet "
+    "anyway.",
     window=Window("2.2.0"),
+    upstream="https://github.com/Lightning-AI/pytorch-lightning/issues/18780",
     needs=("datasets", "torch", "torchdata"),
 )
 
-follow_resumed_passes(PATCH)
+_REACH = 2  # The batch in hand, and the one fetched ahead.
 
 
-@dataclass
-class _Fetches:
-    """Where one training loader was before each of its last two fetches."""
-
-    snapshots: Snapshots = field(default_factory=Snapshots)
-    before: collections.deque[Snapshot | None] = field(
-        default_factory=lambda: collections.deque(maxlen=2)
-    )
-    at_teardown: Position | None = None
+class _Fit:
+    gather: Callable[[Entries], None] | None = None  # During `save_checkpoint`.
+    plain_entries: Entries | None = None  # From a checkpoint, until the loaders are there.
+    last_positions: dict[int, Position] | None = None  # From before the iterators were dropped.
 
 
-_fetches: WeakKeyDictionary[Any, _Fetches] = WeakKeyDictionary()
-_saving: dict[int, Exchange] = {}  # By the id of the trainer.
-
-
-@wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop._load_combined_loader_states")
-def load_own_positions(upstream: Upstream, self: Any) -> Any:
-    """Upstream calls this whenever it has set up training loaders, resumed or not."""
-    for loader in filter(is_stateful_loader, self._combined_loader.flattened):
-        _fetches[loader] = _Fetches()
-    states = list(self._combined_loader_states_to_load) if self.restarting else []
-    loaders = loaders_with_states(self, states)
-    positions = {i: own_position(loader, states[i], self.trainer) for i, loader in loaders.items()}
-    for index, position in positions.items():
-        states[index] = position["state"]
-        self._combined_loader_states_to_load = states
-    result = upstream(self)
-    for index, position in positions.items():
-        if is_loader_state(loaded := loaders[index].next_iter_state):
-            position["state"] = loaded  # A subclass may have passed on a copy.
-        resume_from(loaders[index], position, peek=NO_PEEK)
-        resume_order.restore_from(position, loaders[index])
-    return result
-
-
-@wraps_in(TRAINER, PATCH, "loops.fetchers", "_DataFetcher.__next__")
-def note_position(upstream: Upstream, self: Any) -> Any:
-    if _fetches and _fetches_ahead(self):
-        for loader in filter(is_stateful_loader, self.combined_loader.flattened):
-            if (fetches := _fetches.get(loader)) and loader._iterator is not None:
-                fetches.before.append(fetches.snapshots.take(loader._iterator))
-    return upstream(self)
-
-
-def _fetches_ahead(fetcher: Any) -> bool:
-    return getattr(fetcher, "prefetch_batches", 0) == 1 and fetcher.length is None
+_fits = SideTable(_Fit)  # By the fit loop.
 
 
 @wraps_in(TRAINER, PATCH, "trainer.trainer", "Trainer.save_checkpoint")
-def note_that_all_ranks_save(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
-    with exchanging_positions(self.global_rank, self.world_size) as exchange:
-        _saving[id(self)] = exchange
+def gather_in_this_save(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
+    fit = _fits[self.fit_loop]
+    with gathering(self) as fit.gather:
         try:
             return upstream(self, *args, **kwargs)
         finally:
-            _saving.pop(id(self), None)
+            fit.gather = None
 
 
 @wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.on_save_checkpoint")
-def save_all_positions(upstream: Upstream, self: Any) -> Any:
-    saved, trainer = upstream(self), self.trainer
-    if (exchange := _saving.get(id(trainer))) is None:
-        return saved  # Someone wants this rank's checkpoint as a dict.
+def save_positions(upstream: Upstream, self: Any) -> Any:
+    saved, fit, loaders = upstream(self), _fits[self], training_loaders(self)
     states = saved.get("combined_loader", [])
-    for index, loader in loaders_with_states(self, states).items():
-        if KEY not in states[index]:  # Otherwise it is a loaded state that is yet to be used.
-            position = _before_fetching_ahead(self, loader) or Position(state=states[index], skip=0)
-            if position["state"] is not states[index]:  # It lacks any keys that a subclass adds.
-                position = position | {"state": states[index] | position["state"]}
-            position = resume_order.with_order(position, loader)
-            position = resume_random.with_random_state(position, trainer)
-            states[index] = state_for_all_ranks(loader, states[index], position, exchange)
+    # A state with an entry is a loaded one that is yet to be used.
+    stateful = {i: n for i, n in states_by_loader(self, states).items() if KEY not in states[n]}
+    stamp = Stamp(attempt=attempt(), save=self.epoch_loop.batch_progress.total.processed)
+    entries = {
+        index: new_entry(stamp, place_of(self.trainer, loaders[index]).layout, [position])
+        for index, position in _positions(self, {i: states[n] for i, n in stateful.items()}).items()
+    }
+    if gather := fit.gather:  # Otherwise, someone wants this rank's checkpoint as a dict.
+        fit.gather = None
+        gather(entries)
+    for index, entry in entries.items():
+        if index in stateful:
+            states[stateful[index]] = states[stateful[index]] | {KEY: entry}
+        else:
+            saved.setdefault(KEY, {})[str(index)] = entry
     return saved
+
+
+def _positions(fit_loop: Any, states: dict[int, Any]) -> dict[int, Position]:
+    fetcher, batches = fit_loop._data_fetcher, fit_loop.epoch_loop.batch_progress
+    # Without a list of batches, training_step takes them from the iterator itself.
+    ahead = 0
+    if hasattr(fetcher, "batches"):
+        ahead = max(len(fetcher.batches), fetcher.fetched - batches.current.processed)
+    iterators = getattr(getattr(fit_loop._combined_loader, "_iterator", None), "iterators", [])
+    positions, earlier = {}, _fits[fit_loop].last_positions or {}
+    for index, loader in enumerate(training_loaders(fit_loop)):
+        if index not in states and not is_plain(loader):
+            continue
+        tracker, state = track(loader), states.get(index)
+        if fetcher is None and index in earlier:
+            own = earlier[index]
+            positions[index] = own._replace(
+                state=state and own.state and state | own.state, extras=dict(tracker.extras)
+            )
+            continue
+        place, iterator = place_of(fit_loop.trainer, loader), next(iter(iterators[index:]), None)
+        own = tracker.position_before(loader, place, state, iterator, ahead=ahead)
+        if state is None and not tracker.loaded:
+            is_trained = batches.current.ready == batches.current.processed
+            own = own._replace(has_ended=batches.is_last_batch and is_trained)
+        positions[index] = own._replace(epoch=fit_loop.epoch_progress.current.processed)
+    return positions
 
 
 @wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.teardown")
 def keep_last_positions(upstream: Upstream, self: Any) -> Any:
     """Upstream drops the loaders' iterators here, and `save_checkpoint` may be yet to come."""
-    loaders = training_loaders(self) if self._data_fetcher is not None else []
-    for loader in filter(is_stateful_loader, loaders):
-        if (fetches := _fetches.get(loader)) and loader._iterator is not None:
-            now = Snapshots().take(loader._iterator)
-            fetches.at_teardown = _before_fetching_ahead(self, loader) or (now and now.position())
+    if self._data_fetcher is not None:
+        loaders = {i: x for i, x in enumerate(training_loaders(self)) if is_stateful(x)}
+        states = {i: state_of(x._iterator) for i, x in loaders.items() if x._iterator is not None}
+        _fits[self].last_positions = _positions(self, {i: s for i, s in states.items() if s})
     return upstream(self)
 
 
-def _before_fetching_ahead(fit_loop: Any, loader: Any) -> Position | None:
-    fetcher, fetches = fit_loop._data_fetcher, _fetches.get(loader)
-    if fetches and fetcher is None:
-        return fetches.at_teardown
-    if not (fetches and _fetches_ahead(fetcher)):
+@wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.on_load_checkpoint")
+def note_plain_positions(upstream: Upstream, self: Any, state_dict: Any) -> Any:
+    saved = state_dict.get(KEY, {})
+    _fits[self].plain_entries = {int(i): read_entry(each, WAY_ROUND) for i, each in saved.items()}
+    return upstream(self, state_dict)
+
+
+@wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop._load_combined_loader_states")
+def load_own_positions(upstream: Upstream, self: Any) -> Any:
+    """Upstream calls this whenever it has set up training loaders, resumed or not."""
+    loaders, fit = training_loaders(self), _fits[self]
+    plain_entries, fit.plain_entries = fit.plain_entries or {}, None
+    for index, loader in enumerate(loaders):
+        if is_stateful(loader):
+            track(loader).reach = _REACH
+        elif is_plain(loader):
+            entry = plain_entries.get(index)
+            track(loader).resume(entry and _plain_source(self, loader, entry))
+    states = list(self._combined_loader_states_to_load) if self.restarting else []
+    positions = {}
+    for index, n in states_by_loader(self, states).items():
+        loader, state = loaders[index], without_entry(states[n])
+        entry = read_entry(states[n][KEY], WAY_ROUND) if KEY in states[n] else None
+        place = place_of(self.trainer, loader)
+        if position := choose_position(loader, place, entry, state, PATCH.id):
+            positions[index], states[n] = position, position.state or state
+            self._combined_loader_states_to_load = states
+    result = upstream(self)
+    for index, position in positions.items():
+        track(loaders[index]).resume(StateSource(loaders[index], position, PATCH.id))
+    return result
+
+
+def _plain_source(fit_loop: Any, loader: Any, entry: Entry) -> Source | None:
+    place, saved = place_of(fit_loop.trainer, loader), positions_in(entry)
+    position = choose_position(loader, place, entry, None, PATCH.id)
+    if position is None:
         return None
-    batches = fit_loop.epoch_loop.batch_progress.current
-    # A batch that is in hand but not yet trained on has to be read again too.
-    back = 2 if batches.ready > batches.processed else len(fetcher.batches)
-    snapshot = fetches.before[-back] if 0 < back <= len(fetches.before) else None
-    return snapshot.position() if snapshot else None
+    if saved[0].has_ended or not fit_loop.restarting:
+        return Source(loader, position._replace(has_ended=True), PATCH.id)
+    is_stream, is_sized = reads_a_stream(loader), isinstance(loader.dataset, Sized)
+    if is_stream and not (is_sized or streams_in(loader.dataset)):
+        # It may make up random data without end. Then it has not started over, unless we make it.
+        position = position._replace(order=only_epochs(position.order or {}))
+    # Without a length, a rank that did not skip with the others would outlast them.
+    votes = (is_stream and not is_sized) or len({p.rank for p in saved}) < layout_in(entry).ranks
+    evidence = functools.partial(_has_started_over, position, position.rank != place.rank, votes)
+    source, position = (
+        ReplaySource if is_stream else SamplerSource,
+        position._replace(has_ended=False),
+    )
+    return source(loader, position, PATCH.id, evidence if saved[0].rows else None)
+
+
+def _has_started_over(
+    position: Position, is_borrowed: bool, votes: bool, first: int | None
+) -> bool:
+    is_same = is_borrowed or (first is not None and first == position.first_batch)
+    return all(from_all_ranks(is_same)) if votes else is_same
+
+
+follow_passes(PATCH)
 
 
 @PATCH.reproducer

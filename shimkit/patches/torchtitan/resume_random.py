@@ -1,15 +1,14 @@
 """torchtitan saves no random state, so dropout or noise takes another course after a resume.
 
 The state travels in each rank's loader state, beside what `torchtitan-resume-settings` puts there.
-This patch tells that one to add it, and restores it.
 """
 
 from typing import Any
 
-from shimkit._streams.loader_passes import NO_PEEK, follow_resumed_passes, resume_from
-from shimkit._streams.loader_state import Position
-from shimkit._streams.random_state import capture_random_state, restore_random_state
-from shimkit.patching import Patch, Seen, Window
+from shimkit._loaders.random_state import capture_random_state, restore_random_state
+from shimkit._loaders.tracker import track
+from shimkit.patches.torchtitan._datasets import LOADER
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "torchtitan-resume-random",
@@ -20,26 +19,37 @@ PATCH = Patch(
     window=Window("0.1.0", "0.3.0", fault_is_older=True),
     opt_in=True,
     group="exact-resume",
+    requires=("torchtitan-resume-settings",),
     needs=("datasets", "torch", "torchdata"),
 )
 
-follow_resumed_passes(PATCH)  # So that the resumed pass's iterator draws no seed.
+_ORDER = ("torchtitan-resume-settings",)
 
 
-def with_random_state(loader: Any, position: Position) -> Position:
+def _device() -> Any:
+    import torch
+    from torch._utils import _get_available_device_type  # As torchtitan picks its own.
+
+    return torch.device(_get_available_device_type() or "cpu")
+
+
+@PATCH.wraps(LOADER, "ParallelAwareDataloader.state_dict", outside=_ORDER)
+def add_random_state(upstream: Upstream, self: Any) -> Any:
     import torch.distributed as dist
 
     # With model parallelism, ranks that have their own random states share one loader state.
-    has_own_state = not dist.is_initialized() or dist.get_world_size() == loader.dp_world_size
-    if PATCH.is_applied and has_own_state:
-        return position | {"random": capture_random_state()}
-    return position
+    if not dist.is_initialized() or dist.get_world_size() == self.dp_world_size:
+        track(self).extras[PATCH.id] = capture_random_state(_device())
+    return upstream(self)
 
 
-def restore_from(loader: Any, position: Position) -> None:
-    if PATCH.is_applied and "random" in position:
-        restore_random_state(position["random"])
-        resume_from(loader, Position(state=loader.next_iter_state, skip=0), peek=NO_PEEK)
+@PATCH.wraps(LOADER, "ParallelAwareDataloader.load_state_dict", outside=_ORDER)
+def restore(upstream: Upstream, self: Any, state_dict: dict[str, Any]) -> Any:
+    track(self).extras.pop(PATCH.id, None)
+    result = upstream(self, state_dict)
+    if state := track(self).extras.pop(PATCH.id, None):
+        restore_random_state(state, _device())
+    return result
 
 
 @PATCH.reproducer

@@ -3,19 +3,16 @@
 Each rank's state is one pickled string, so an entry inside it adds no key to the checkpoint.
 """
 
-import contextlib
 import pickle
 from typing import Any
 
-from shimkit._streams.loader_passes import pending_position
-from shimkit._streams.loader_state import (
-    Position,
-    layout_of,
-    position_to_load,
-    with_positions,
-)
-from shimkit._streams.random_state import keeping_torch_generator
-from shimkit.patches.torchtitan import resume_random
+from shimkit._loaders.choosing import choose_position
+from shimkit._loaders.formats import UNSTAMPED, read_entry
+from shimkit._loaders.position import KEY, Layout, Place, new_entry
+from shimkit._loaders.protocols import batch_size_of
+from shimkit._loaders.sources import StateSource
+from shimkit._loaders.torchdata_state import is_stateful
+from shimkit._loaders.tracker import track
 from shimkit.patches.torchtitan._datasets import LOADER
 from shimkit.patching import Patch, Seen, Upstream, Window
 
@@ -32,26 +29,31 @@ PATCH = Patch(
 )
 
 
+def _place_of(loader: Any) -> Place:
+    """Model-parallel peers save under one key, so they have to save the same."""
+    layout = Layout(loader.dp_world_size, loader.num_workers, batch_size_of(loader))
+    return Place(loader.dp_rank, loader.dp_rank, layout)
+
+
 @PATCH.wraps(LOADER, "ParallelAwareDataloader.state_dict")
 def add_settings(upstream: Upstream, self: Any) -> Any:
-    # Straight after a load, this makes the iterator whose seed the uninterrupted job had drawn.
-    with keeping_torch_generator() if pending_position(self) else contextlib.nullcontext():
-        saved = upstream(self)
-    own = resume_random.with_random_state(self, Position(skip=0))
+    saved, place = upstream(self), _place_of(self)
     state = pickle.loads(saved[self._rank_id])
-    state = with_positions(state, layout_of(self, self.dp_world_size), {self.dp_rank: own})
-    return saved | {self._rank_id: pickle.dumps(state)}
+    position = track(self).position(self, place, state)._replace(state=None)  # It lies beside this.
+    entry = new_entry(UNSTAMPED, place.layout, [position])
+    return saved | {self._rank_id: pickle.dumps(state | {KEY: entry})}
 
 
 @PATCH.wraps(LOADER, "ParallelAwareDataloader.load_state_dict")
 def compare_settings(upstream: Upstream, self: Any, state_dict: dict[str, Any]) -> Any:
     if not state_dict or self._rank_id not in state_dict:
         return upstream(self, state_dict)
-    state = pickle.loads(state_dict[self._rank_id])
-    layout = layout_of(self, self.dp_world_size)
-    position = position_to_load(state, self.dp_rank, layout, is_shared=True)
+    state, place = pickle.loads(state_dict[self._rank_id]), _place_of(self)
+    entry = read_entry(state[KEY], f"disable {PATCH.id}") if KEY in state else None
+    position = choose_position(self, place, entry, state, PATCH.id, is_own_state=True)
     result = upstream(self, state_dict)
-    resume_random.restore_from(self, position)
+    if position and is_stateful(self):
+        track(self).resume(StateSource(self, position._replace(state=state), PATCH.id))
     return result
 
 

@@ -1,11 +1,14 @@
 """`resume_from_checkpoint=True` takes the newest folder, even if a kill cut its writing short."""
 
 import glob
+import json
 import os
+import zipfile
 from typing import Any
 
-from shimkit._streams.loader_state import notify
-from shimkit.patches.transformers._run import TRAINER, read_json
+from shimkit._loaders.exchange import from_all_ranks
+from shimkit._loaders.messages import log
+from shimkit.patches.transformers._adapter import STATE_FILE, TRAINER, read_json
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
@@ -14,11 +17,17 @@ PATCH = Patch(
     symptom="After a kill in the middle of a save, resume_from_checkpoint=True crashes on every "
     "restart.",
     cause="It takes the folder with the highest number, whether or not that is complete.",
-    cure="Takes the newest folder with a whole trainer_state.json, which is written last.",
+    cure="Takes the newest folder that is whole on every node. The ranks agree on it as training "
+    "starts, where they meet anyway.",
     window=Window("4.46.1", fault_is_older=True),
-    opt_in=True,
-    group="exact-resume",
     needs=("accelerate", "torch"),
+)
+
+
+# What a resume reads, besides trainer_state.json. The last are DeepSpeed's.
+_FILES = (
+    *("model*.safetensors", "adapter_model.*", "pytorch_model*.bin", "optimizer*.*"),
+    *("scheduler.pt", "scaler.pt", "rng_state*.pth", "global_step*/*_states.pt"),
 )
 
 
@@ -26,13 +35,54 @@ PATCH = Patch(
 def resume_from_a_whole_checkpoint(
     upstream: Upstream, self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    if resume_from_checkpoint is True:
-        folders = _newest_first(self.args.output_dir)
-        whole = next((each for each in folders if read_json(each, "trainer_state.json")), None)
-        if whole and whole != folders[0]:
-            notify(f"{folders[0]} was not written to the end, so training resumes from {whole}.")
-            resume_from_checkpoint = whole
+    if resume_from_checkpoint:
+        resume_from_checkpoint = _agree(resume_from_checkpoint, self.args)
     return upstream(self, resume_from_checkpoint, *args, **kwargs)
+
+
+def _agree(asked: Any, arguments: Any) -> Any:
+    folders = _newest_first(arguments.output_dir)
+    # Many scripts look the newest folder up themselves.
+    is_newest = asked is True or [os.path.realpath(asked)] == [*map(os.path.realpath, folders[:1])]
+    # Only as far back as needed: there may be many, on a slow disk.
+    whole = filter(_is_whole, folders if is_newest else [])
+    own = next(whole, None)
+    while True:
+        step = int(own.rpartition("-")[2]) if own else -1
+        steps = from_all_ranks(step) if arguments.world_size > 1 else [step]
+        if min(steps) in (-1, max(steps)):
+            break
+        own = next(whole, None) if step > min(steps) else own
+    if own is None or -1 in steps or own == folders[0]:
+        return asked
+    log(PATCH.id, f"{folders[0]} is not whole on every node, so training resumes from {own}.")
+    return own
+
+
+def _is_whole(folder: str) -> bool:
+    paths = [os.path.join(folder, n) for each in _FILES for n in glob.glob(each, root_dir=folder)]
+    return bool(read_json(folder, STATE_FILE)) and not any(map(_is_cut_short, paths))
+
+
+def _is_cut_short(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            start, size = file.read(8), os.path.getsize(path)
+            if not path.endswith(".safetensors"):
+                return size < 8 or (start.startswith(b"PK") and not zipfile.is_zipfile(path))
+            header = min(int.from_bytes(start, "little"), size)
+            tensors = [
+                each
+                for name, each in json.loads(file.read(header)).items()
+                if name != "__metadata__"
+            ]
+            return bool(
+                size < 8 + header + max((each["data_offsets"][1] for each in tensors), default=0)
+            )
+    except OSError:
+        return False  # That is for upstream to report.
+    except ValueError:
+        return True
 
 
 def _newest_first(output_dir: str) -> list[str]:

@@ -1,17 +1,14 @@
 """`Trainer` finds its place in a stream by counting batches from the start of the epoch.
 
-That is slow, and right only if a batch holds the same rows as before. So each checkpoint gets a
-small file with the settings that decide this.
+That is slow, and right only if the stream's rows come in the same order as before.
 """
 
-import json
-import os
 from typing import Any
 
-from shimkit._streams.loader_state import FORMAT, differences, notify
-from shimkit.patches.transformers import seek
-from shimkit.patches.transformers._run import LAYOUT_FILE, LOADERS, TRAINER, follow_runs, run_of
-from shimkit.patching import Patch, Seen, Upstream, Window, warn_once
+from shimkit._loaders.messages import log, warn_of_rows
+from shimkit._loaders.prepared import MODULE
+from shimkit.patches.transformers._adapter import follow_runs, run_of
+from shimkit.patching import Patch, Seen, Upstream, Window, is_applied
 
 PATCH = Patch(
     "transformers-replay",
@@ -29,35 +26,26 @@ PATCH = Patch(
 follow_runs(PATCH)
 
 
-@PATCH.wraps(TRAINER, "Trainer._save_checkpoint")
-def save_layout(
-    upstream: Upstream, self: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
-) -> Any:
-    run = run_of(self)
-    if run and self.args.should_save and run.reads_a_stream():
-        path = os.path.join(run.new_checkpoint_folder(trial), LAYOUT_FILE)
-        with open(path, "w", encoding="utf-8") as file:
-            # A setting may be a NumPy integer.
-            json.dump({"format": FORMAT, "layout": run.layout()}, file, default=int)
-    return upstream(self, model, trial, *args, **kwargs)
-
-
-@PATCH.wraps(LOADERS, "skip_first_batches")
+@PATCH.wraps(MODULE, "skip_first_batches")
 def say_what_it_costs(upstream: Upstream, dataloader: Any, num_batches: int = 0) -> Any:
     run = run_of(dataloader)
-    if run and run.checkpoint and run.reads_a_stream():
-        if changes := differences(run.saved_layout(), run.layout()):
-            warn_once(
+    if run and run.checkpoint and run.reads_a_stream:
+        saved, now = run.saved_layout(), run.place.layout
+        is_counted_in_rows = run.saved_entry and is_applied("transformers-resume-epoch")
+        is_same_order = is_counted_in_rows and saved.has_one_order and now.has_one_order
+        if (changes := now.changes_since(saved)) and (run.has_length or not is_same_order):
+            warn_of_rows(
+                PATCH.id,
                 f"Since this checkpoint was saved, {changes}. Trainer skips {num_batches} batches, "
                 "which may now hold other rows, so rows of this epoch may be repeated or lost. "
-                "Resume with the old settings to go on exactly."
+                "Resume with the old settings to go on exactly.",
             )
-        elif not seek.PATCH.is_applied and run.trainer.is_world_process_zero():
-            notify(
+        elif not is_applied("transformers-seek") and run.trainer.is_world_process_zero():
+            log(
+                PATCH.id,
                 f"Trainer will read and discard {num_batches} batches to get back to where it "
                 "stopped. With SHIMKIT_ENABLE=exact-resume, its checkpoints hold the stream's "
                 "position, and a resume goes straight there.",
-                key=PATCH.id,
             )
     return upstream(dataloader, num_batches)
 
@@ -68,8 +56,8 @@ def resume_at_step_three() -> Seen:
     from shimkit._rigs.trainer_job import resume_trainer
 
     resumed = resume_trainer(rows=20, saved_at=3, steps=4)
-    if seek.PATCH.is_applied:
+    if is_applied("transformers-seek"):
         return Seen(False, "exact-resume is on, so there is no replay to speak of")
-    is_said = any("discard 3 batches" in each for each in resumed.warnings)
+    is_said = any("discard 3 batches" in each for each in resumed.messages)
     text = f"reads 3 batches again, {'and says so' if is_said else 'in silence'}"
     return judge(is_said, healthy=True, faulty=resumed.first_row_read == 0, text=text)

@@ -1,23 +1,21 @@
 """`Trainer` takes `max_steps` for the length of an epoch when its stream has none.
 
-So it resumes in epoch 0, and skips all the batches so far from that one epoch. Yet `epoch` in
-`trainer_state.json` is the true epoch plus the batches done in it, over that made-up length. This
-patch reads both back, corrects the skip, and adds the true epoch to the loop's count from then on.
+So it resumes in epoch 0, and skips all the batches so far from that one epoch. This patch tells it
+the true epoch, and the batches that hold the rows consumed in it. For a checkpoint from without
+shimkit, both follow from `epoch` in `trainer_state.json`.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from shimkit.patches.transformers._run import (
-    ACCUMULATION,
+from shimkit._loaders.position import layout_in, positions_in
+from shimkit._loaders.prepared import MODULE
+from shimkit.patches.transformers._adapter import (
     CALLBACKS,
-    LOADERS,
+    TRAINER,
     Run,
+    decode,
     follow_runs,
-    read_json,
     run_of,
 )
 from shimkit.patching import Patch, Seen, Upstream, Window
@@ -28,7 +26,7 @@ PATCH = Patch(
     symptom="Resuming a stream after its first epoch restarts the epoch, in the wrong order. "
     "Before 4.57 it stops training instead.",
     cause="Trainer takes max_steps for the length of an epoch, and its skip never crosses one.",
-    cure="Reads the epoch and the batch in it from trainer_state.json, and goes on from there.",
+    cure="Goes on in the saved epoch, after the rows that were consumed in it.",
     window=Window("4.46.1", fault_is_older=True),
     upstream="https://github.com/huggingface/transformers/issues/26413",
     needs=("accelerate", "torch"),
@@ -37,85 +35,66 @@ PATCH = Patch(
 follow_runs(PATCH)
 
 
-@dataclass
-class _Offset:
-    """How far the loop's own counts are from the truth."""
+class _Step(int):
+    """The step counter, until training begins. `Trainer` divides it by the steps of an epoch."""
 
-    epochs: int
-    batches: int  # Counted too many, in the resumed epoch only.
-    loop_epoch: int = 0
-    has_read: bool = False
+    epoch = steps = 0
 
+    def __floordiv__(self, steps_per_epoch: int) -> int:
+        return self.epoch
 
-_offsets: WeakKeyDictionary[Run, _Offset] = WeakKeyDictionary()
-
-
-def decode(epoch: float, step: int, max_steps: int, accumulation: int) -> tuple[int, int] | None:
-    """Return the epoch and the batches done in it, unless `epoch` is not what `Trainer` writes."""
-    length = max_steps * accumulation
-    if epoch == 1 and step >= max_steps:  # A run that has finished within its first epoch.
-        return 0, length
-    whole = math.floor(epoch)
-    batches = (epoch - whole) * length
-    # The sum was rounded to the precision of `epoch`.
-    is_a_count = abs(batches - round(batches)) <= min(0.25, 4 * math.ulp(epoch) * length)
-    return (whole, round(batches)) if is_a_count and round(batches) > 0 else None
-
-
-@PATCH.wraps(LOADERS, "skip_first_batches", outside=("transformers-replay", "transformers-seek"))
-def skip_within_the_epoch(upstream: Upstream, dataloader: Any, num_batches: int = 0) -> Any:
-    run = run_of(dataloader)
-    place = run and _saved_place(run)
-    # With any other count, a subclass has its own idea of the position.
-    if not (run and place and num_batches == _batches_so_far(run.trainer)):
-        return upstream(dataloader, num_batches)
-    epoch, batches = place
-    _offsets[run] = _Offset(epoch, num_batches - batches)
-    run.resumed_loader = upstream(dataloader, batches)
-    return run.resumed_loader
-
-
-def _batches_so_far(trainer: Any) -> int:
-    return int(trainer.state.global_step * trainer.args.gradient_accumulation_steps)
+    def __mod__(self, steps_per_epoch: int) -> int:
+        return self.steps
 
 
 def _saved_place(run: Run) -> tuple[int, int] | None:
-    saved = read_json(run.checkpoint, "trainer_state.json")
-    if not (saved.get("epoch") and run.reads_a_stream()) or run.has_length():
+    """Return the epoch, and the batches of this job that the saved one had consumed in it."""
+    args, saved = run.trainer.args, run.saved_state
+    if args.ignore_data_skip or not (saved.get("epoch") and run.reads_a_stream) or run.has_length:
         return None
-    accumulation = run.saved_layout().get(ACCUMULATION) or run.layout()[ACCUMULATION] or 1
-    return decode(saved["epoch"], saved["global_step"], saved["max_steps"], accumulation)
+    if saved["global_step"] >= args.max_steps:
+        return None
+    if entry := run.saved_entry:
+        position, then, now = positions_in(entry)[0], layout_in(entry), run.place.layout
+        rows = position.rows * (1 if then.split == "dispatch" else then.ranks)
+        per_batch = run.rows_per_batch * (1 if now.split == "dispatch" else now.ranks)
+        return position.epoch or 0, rows // per_batch
+    length = saved["max_steps"] * args.gradient_accumulation_steps
+    place = decode(saved["epoch"], length, saved["global_step"] >= saved["max_steps"])
+    return place if place and place[1] else None
 
 
-def _offset_of(part: Any) -> _Offset | None:
-    run = run_of(part)
-    return _offsets.get(run) if run else None
+@PATCH.wraps(TRAINER, "Trainer._load_callback_state")
+def start_in_the_saved_epoch(upstream: Upstream, self: Any) -> Any:
+    """The loop has just loaded its state, and works out next where it is."""
+    if (run := run_of(self)) and (place := _saved_place(run)):
+        accumulation, step = self.args.gradient_accumulation_steps, _Step(self.state.global_step)
+        step.epoch, step.steps = place[0], min(math.ceil(place[1] / accumulation), int(step))
+        run.uncounted = step.epoch, step.steps * accumulation - place[1]
+        # max_steps may be new, and a save may come at once.
+        self.state.epoch = step.epoch + step.steps * accumulation / run.batches_per_epoch()
+        self.state.global_step = step
+    return upstream(self)
 
 
-@PATCH.wraps(LOADERS, "DataLoaderShard.__iter__", outside=("transformers-seek",))
-@PATCH.wraps(LOADERS, "DataLoaderDispatcher.__iter__", outside=("transformers-seek",))
-def read_the_true_epoch(upstream: Upstream, self: Any) -> Iterator[Any]:
-    if offset := _offset_of(self):
-        self.set_epoch(offset.epochs + offset.loop_epoch)
-    return upstream(self)  # type: ignore[no-any-return]
-
-
-@PATCH.wraps(CALLBACKS, "CallbackHandler.on_step_begin")
-def note_batch(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
-    if offset := _offset_of(self):
-        offset.has_read = True
-    return upstream(self, *args, **kwargs)
-
-
-@PATCH.wraps(CALLBACKS, "CallbackHandler.on_step_end")
-def report_the_true_epoch(
-    upstream: Upstream, self: Any, args: Any, state: Any, *a: Any, **k: Any
-) -> Any:
-    if offset := _offset_of(self):
-        length = args.max_steps * args.gradient_accumulation_steps
-        batches = round((state.epoch - offset.loop_epoch) * length) - offset.batches
-        state.epoch = offset.epochs + offset.loop_epoch + batches / length
+@PATCH.wraps(CALLBACKS, "CallbackHandler.on_train_begin")
+def count_plainly(upstream: Upstream, self: Any, args: Any, state: Any, *a: Any, **k: Any) -> Any:
+    if isinstance(state.global_step, _Step):
+        state.global_step = int(state.global_step)
     return upstream(self, args, state, *a, **k)
+
+
+@PATCH.wraps(
+    MODULE, "skip_first_batches", outside=("accelerate-resume-order", "transformers-replay")
+)
+def skip_the_consumed_rows(upstream: Upstream, dataloader: Any, num_batches: int = 0) -> Any:
+    run = run_of(dataloader)
+    if not (run and (place := _saved_place(run))):
+        return upstream(dataloader, num_batches)
+    rest = upstream(dataloader, num_batches - run.uncounted[1])
+    if hasattr(rest, "set_epoch"):  # Older releases of accelerate start it in epoch 0.
+        rest.set_epoch(place[0])
+    return rest
 
 
 @PATCH.wraps(CALLBACKS, "CallbackHandler.on_epoch_end", outside=("transformers-empty-shard",))
@@ -123,25 +102,15 @@ def go_on_to_the_next_epoch(
     upstream: Upstream, self: Any, args: Any, state: Any, control: Any, **kwargs: Any
 ) -> Any:
     run = run_of(self)
-    if run and (offset := _offsets.get(run)):
-        was_saved_at_its_end = not (offset.loop_epoch or offset.has_read)
-        offset.loop_epoch, offset.batches = offset.loop_epoch + 1, 0
-        if was_saved_at_its_end:
+    if run and run.resumed_loader is not None and _saved_place(run):
+        run.resumed_loader = None
+        if state.global_step == run.saved_state["global_step"]:  # It was saved at its end.
             # Older releases take this for the end of the data, and wait for a batch to load this.
             control.should_training_stop = False
             run.trainer._load_rng_state(run.checkpoint)
             if args.save_strategy == "epoch":  # The epoch's evaluation and save have happened.
                 return control
     return upstream(self, args, state, control, **kwargs)
-
-
-@PATCH.wraps(CALLBACKS, "CallbackHandler.on_train_begin")
-def start_afresh(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
-    if run := run_of(self):
-        _offsets.pop(run, None)  # auto_find_batch_size starts the loop again.
-        if place := _saved_place(run):  # max_steps may be new, and a save may come at once.
-            run.trainer.state.epoch = place[0] + place[1] / run.batches_per_epoch()
-    return upstream(self, *args, **kwargs)
 
 
 @PATCH.reproducer

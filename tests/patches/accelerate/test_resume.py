@@ -4,29 +4,27 @@ from unittest import mock
 
 import accelerate
 import pytest
-import torch
 from packaging.version import Version
 from torch.utils.data import DataLoader
 
-import shimkit
 from support.patches import assert_three_ways, switched
 from support.resume import (
     BATCHES,
     Job,
-    Launch,
     assert_does_no_harm,
     assert_resumes,
     assert_survives_kills,
     dataset,
     on_ranks,
     resume_changed,
-    start,
 )
 from support.resume_accelerate import train
 from support.resume_samples import assert_samples_resume
 
 
-@pytest.mark.parametrize("name", ["resume-look-ahead", "resume-epoch", "resume-ranks"])
+@pytest.mark.parametrize(
+    "name", ["resume-look-ahead", "resume-epoch", "resume-ranks", "resume-order"]
+)
 def test_three_ways(name):
     assert_three_ways(f"accelerate-{name}", affected=True)
 
@@ -48,23 +46,41 @@ def test_skip_epoch_three_ways():
         Job(ranks=2, workers=2, dispatch=True),
         Job(workers=2, persistent=True),
         Job("table"),
+        Job("table", habits=("torch-sampler",)),
+        Job("table", ranks=2, habits=("torch-sampler", "after-epoch")),
+        Job("shuffle", ranks=2, habits=("two-nodes",)),
+        Job("shuffle", workers=1, dispatch=True),
     ],
     ids=repr,
 )
 def test_the_same_weights_by_default(job):
-    assert_resumes(train, job, weights=True)
+    assert_resumes(train, job, weights=True, may_say=["so this pass is empty"])
 
 
 @pytest.mark.parametrize(
-    "job", [Job("shuffle", ranks=2), Job("shuffle", workers=1, dispatch=True)], ids=repr
+    "job",
+    [
+        Job("table", habits=("torch-sampler", "set-epoch", "unseeded")),
+        Job("table", workers=2, persistent=True, habits=("torch-sampler",)),
+        Job("table", ranks=2, habits=("torch-sampler", "seeded-apart", "after-epoch")),
+        Job("table", ranks=2, accumulation=2, habits=("set-epoch",)),
+        Job("shuffle", ranks=2, dispatch=True),
+    ],
+    ids=repr,
 )
-def test_a_shuffle_with_exact_resume(job):
-    shimkit.enable("exact-resume")
-    assert_resumes(train, job, weights=True)
+def test_a_plain_loader_with_skip_first_batches(job):
+    assert_resumes(train, job.but(habits=(*job.habits, "plain-loader")), weights=True)
+
+
+@pytest.mark.parametrize(
+    "job", [Job(ranks=2), Job("table", ranks=2, habits=("torch-sampler", "plain-loader"))], ids=repr
+)
+def test_only_the_main_process_saves(job):
+    job = job.but(habits=(*job.habits, "main-saves"))
+    assert_resumes(train, job, weights=False, may_say=["lacks the position of rank 1"])
 
 
 def test_a_killed_job(tmp_path):
-    shimkit.enable("exact-resume")
     assert_survives_kills(train, Job("shuffle", ranks=2, dispatch=True), tmp_path)
 
 
@@ -86,12 +102,6 @@ def test_a_changed_setting_is_named(tmp_path, change, named, goes_on):
     assert went_on == goes_on
     assert said
     assert all(named in each for each in said)
-
-
-def test_a_shuffle_says_what_it_loses(tmp_path):
-    _, (warning,) = resume_changed(train, Job("shuffle"), tmp_path)
-    assert "up to 6 rows" in warning
-    assert "exact-resume" in warning
 
 
 def prepared(data="plain", **options):
@@ -144,7 +154,7 @@ def test_going_back_to_an_epoch_whose_loop_had_ended_is_as_without_shimkit(data)
         loader.set_epoch(0)
         return len([batch for batch in loader if batch])  # Old releases yield None for no batch.
 
-    with switched(off=["accelerate-resume-*"]):
+    with switched(off=["all"]):
         upstream, _ = on_ranks(Job(), job)
     assert on_ranks(Job(), job)[0] == upstream == [0 if data == "plain" else BATCHES]
 
@@ -160,37 +170,6 @@ def test_epochs_that_are_cut_short_start_at_the_beginning():
         assert rows(loader, 3) == first
 
     on_ranks(Job(), job)
-
-
-def test_our_files_are_ignored_once_the_folder_is_saved_over_without_shimkit(tmp_path):
-    job, launch = Job("stateless", ranks=2, dispatch=True), Launch(tmp_path, save_at=(3, 9))
-    start(train, job, launch)
-    for rank in range(2):
-        name = f"shimkit_loader_0_rank_{rank}.bin"
-        (launch.path(3) / name).replace(launch.path(9) / name)
-    path = launch.path(9) / "dl_state_dict.bin"
-    torch.save({k: v for k, v in torch.load(path).items() if k != "shimkit"}, path)
-    (rest, _), _ = start(train, job, Launch(tmp_path / "rest", launch.path(9)))
-    assert rest.batches[0] == (9, [36, 37])
-
-
-def test_a_checkpoint_that_only_the_main_process_saved(tmp_path):
-    job = Job(ranks=2, dispatch=True, habits=("set-epoch",))
-    launch = Launch(tmp_path, save_at=(48,))
-    whole, _ = start(train, job, launch)
-    (launch.path(48) / "shimkit_loader_0_rank_1.bin").unlink()
-    rest, said = start(train, job, Launch(tmp_path / "rest", launch.path(48)))
-    assert [trace.batches for trace in rest] == [trace.since(48) for trace in whole]
-    assert said == []
-
-
-def test_a_damaged_file_is_named(tmp_path):
-    job, launch = Job(ranks=2), Launch(tmp_path, save_at=(3,))
-    start(train, job, launch)
-    for path in launch.path(3).glob("shimkit_*"):
-        path.write_bytes(path.read_bytes()[:100])
-    with pytest.raises(RuntimeError, match=r"shimkit_loader_0_rank_1\.bin is damaged"):
-        start(train, job, Launch(tmp_path / "rest", launch.path(3)))
 
 
 def test_stored_checkpoints(tmp_path):

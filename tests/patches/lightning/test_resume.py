@@ -1,20 +1,13 @@
-import time
 from pathlib import Path
-from unittest import mock
 
-import lightning
 import pytest
 import torch
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shimkit
-from shimkit._rigs.ranks import results_of, run_ranks
-from shimkit._streams.rank_positions import exchanging_positions
 from support.patches import assert_three_ways
 from support.resume import (
     Job,
     Launch,
-    Stateful,
     assert_does_no_harm,
     assert_resumes,
     assert_survives_kills,
@@ -25,11 +18,10 @@ from support.resume import (
 from support.resume_lightning import train, train_with_fabric
 from support.resume_samples import assert_samples_resume
 
-EXCHANGE = "shimkit._streams.rank_positions"
-
 
 @pytest.mark.parametrize(
-    "name", ["resume-position", "resume-epoch", "resume-order", "resume-random", "fabric-resume"]
+    "name",
+    ["resume-position", "resume-epoch", "resume-early-setup", "resume-random", "fabric-resume"],
 )
 def test_three_ways(name):
     assert_three_ways(f"lightning-{name}", affected=True)
@@ -43,11 +35,32 @@ def test_three_ways(name):
         Job(ranks=2, habits=("set-epoch", "max-epochs", "after-epoch")),
         Job(workers=2, persistent=True),
         Job("stateless", habits=("before-batch",)),
+        Job("table", habits=("before-batch", "estimates-steps")),
+        Job("shuffle", habits=("set-epoch", "estimates-steps")),
     ],
     ids=repr,
 )
 def test_the_right_rows_by_default(job):
     assert_resumes(train, job, weights=False)
+
+
+@pytest.mark.parametrize(
+    ("job", "follows_from_seeds"),
+    [
+        (Job("table", habits=("unseeded", "max-epochs")), False),
+        (Job("table", workers=2, habits=("own-generator", "after-epoch", "max-epochs")), True),
+        (Job("table", accumulation=5, habits=("own-generator", "validate")), True),
+        (Job("table", ranks=2, workers=1, habits=("seeded-apart", "estimates-steps")), True),
+        (Job("table", ranks=2, habits=("weighted-sampler", "before-batch")), False),
+        (Job("shuffle", ranks=2, habits=("set-epoch", "after-epoch", "max-epochs")), True),
+        (Job("shuffle", workers=2, persistent=True, habits=("set-epoch",)), True),
+        (Job("stateless", habits=("estimates-steps",)), True),
+    ],
+    ids=repr,
+)
+def test_a_plain_loader_has_the_right_rows_by_default(job, follows_from_seeds):
+    job = job.but(habits=(*job.habits, "plain-loader"))
+    assert_resumes(train, job, weights=False, order=follows_from_seeds)
 
 
 @pytest.mark.parametrize(
@@ -60,6 +73,8 @@ def test_the_right_rows_by_default(job):
         Job(habits=("after-validation", "max-epochs")),
         Job("table", habits=("after-epoch", "max-epochs")),
         Job("table", ranks=2),
+        Job("table", habits=("plain-loader",)),
+        Job("table", habits=("torch-sampler",)),
         Job("table", ranks=2, habits=("torch-sampler", "after-epoch")),
     ],
     ids=repr,
@@ -156,64 +171,11 @@ def test_epochs_that_limit_train_batches_cuts_short(habits):
     assert_resumes(limited, Job(habits=habits), weights=False)
 
 
-def gathered(position, rank):
-    with exchanging_positions(rank, 2) as exchange:
-        positions = exchange.gather(position)
-        torch.distributed.barrier()
-    return positions
-
-
-def test_a_rank_that_saves_alone_after_an_exception_still_writes():
-    def job(rank):
-        if rank == 1:
-            return torch.distributed.barrier()
-        try:
-            raise KeyboardInterrupt
-        except KeyboardInterrupt:
-            with pytest.warns(shimkit.ShimkitWarning, match=r"Ranks \[1\] did not join"):
-                return gathered({"skip": 1}, rank)
-
-    with mock.patch(f"{EXCHANGE}._SHORT_WAIT_SECONDS", 0):
-        assert results_of(run_ranks(job))[0] == {0: {"skip": 1}}
-
-
-@pytest.mark.filterwarnings("ignore::shimkit.ShimkitWarning")
-@pytest.mark.parametrize("alone", [0, 1])
-def test_a_save_by_one_rank_leaves_the_next_one_whole(alone):
-    def job(rank):
-        fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
-        fabric.launch()
-        saved, resumed = (StatefulDataLoader(Stateful(rank, 2)) for _ in range(2))
-        batches = iter(saved)
-        next(batches)
-        with mock.patch(f"{EXCHANGE}._WAIT_SECONDS", 0):
-            fabric.save("alone.ckpt", {"loader": saved}) if rank == alone else fabric.barrier()
-        for _ in range(1 + rank):
-            next(batches)
-        fabric.barrier()
-        time.sleep(0.2 * rank)  # So that rank 0 looks before rank 1 has sent anything new.
-        fabric.save("all.ckpt", {"loader": saved})
-        fabric.load("all.ckpt", {"loader": resumed})
-        return int(next(iter(resumed))["row"])
-
-    with mock.patch(f"{EXCHANGE}._SHORT_WAIT_SECONDS", 60):
-        assert results_of(run_ranks(job)) == [4, 7]
-
-
-def test_a_large_position_arrives_and_leaves_no_keys():
-    def job(rank):
-        store = torch.distributed.distributed_c10d._get_default_store()
-        positions = gathered({"state": bytes(9 << 20) * rank}, rank)
-        return len(positions[1]["state"]), store.check(["shimkit/at/0/1/0"])
-
-    assert results_of(run_ranks(job))[0] == (9 << 20, False)
-
-
 def test_a_later_format_is_refused(tmp_path):
     launch = Launch(tmp_path, save_at=(3,))
     start(train, Job(), launch)
     checkpoint = torch.load(launch.path(3), weights_only=True)
-    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"][0]["shimkit"]["format"] = 2
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"][0]["shimkit"]["format"] = 3
     torch.save(checkpoint, launch.path(3))
     with pytest.raises(RuntimeError, match="Upgrade shimkit"):
         start(train, Job(), Launch(tmp_path, launch.path(3)))

@@ -29,7 +29,6 @@ import_loader()
 @pytest.mark.parametrize(
     ("name", "last"),
     [
-        ("resume-epoch", "0.2.2"),
         ("state-buffers", "0.3.0"),
         ("resume-settings", "0.3.0"),
         ("resume-random", "0.3.0"),
@@ -39,7 +38,7 @@ def test_three_ways(name, last):
     if USES_TORCHDATA:
         assert_three_ways(f"torchtitan-{name}", affected=Version(last) >= RELEASE)
     else:
-        is_fixed = name in ("resume-epoch", "state-buffers")
+        is_fixed = name == "state-buffers"
         assert_stays_out(f"torchtitan-{name}", "fixed-upstream" if is_fixed else "not-affected")
 
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from transformers import Trainer, TrainerCallback
 
 import shimkit
-from shimkit.patches.transformers.resume_epoch import decode
+from shimkit.patches.transformers._adapter import decode
 from support.docs import assert_examples_run
-from support.resume import ROWS, Job, Launch, Stateful, on_ranks, resume_changed
+from support.resume import ROWS, Job, Launch, Stateful, on_ranks
 from support.resume_transformers import train
 
 SHORT = Job(dispatch=True)
@@ -80,7 +80,7 @@ def cut_short(checkpoint):
 
 
 def from_the_future(checkpoint):
-    torch.save({"format": 2}, checkpoint / POSITION)
+    torch.save(torch.load(checkpoint / POSITION) | {"format": 3}, checkpoint / POSITION)
 
 
 @pytest.mark.parametrize(
@@ -88,10 +88,10 @@ def from_the_future(checkpoint):
     [
         ("has no state_dict", {"job": Job("stateless")}),
         ("state is incomplete", {"job": LONG, "step": 48, "data": Forgetful}),
-        ("state cannot be saved", {"data": Broken}),
+        ("state cannot be saved", {"job": LONG, "step": 48, "data": Broken}),
         ("is missing", {"damage": lambda checkpoint: (checkpoint / POSITION).unlink()}),
         ("is damaged", {"damage": cut_short}),
-        ("needs a newer shimkit", {"damage": from_the_future}),
+        ("Upgrade shimkit", {"damage": from_the_future}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -103,8 +103,7 @@ def test_it_says_why_it_replays_and_is_still_exact(tmp_path, why, options):
 
 def test_without_torchdata(tmp_path):
     with mock.patch.dict("sys.modules", torchdata=None):
-        (warning,) = resume(tmp_path)
-    assert "torchdata is not installed" in warning
+        assert resume(tmp_path, LONG, step=48) == []
 
 
 def test_all_ranks_replay_if_one_has_to(tmp_path):
@@ -155,7 +154,7 @@ def test_a_half_written_checkpoint_under_save_total_limit(tmp_path):
         assert train(SHORT, Launch(tmp_path, True), **options) == (whole.since(40), whole.weights)
 
     (warning,) = on_ranks(SHORT, both)[1]
-    assert "checkpoint-51 was not written to the end" in warning
+    assert "checkpoint-51 is not whole" in warning
 
 
 def test_a_callback_that_reads_the_training_data(tmp_path):
@@ -207,42 +206,16 @@ def test_extending_a_finished_run_that_was_saved_without_shimkit(tmp_path, finis
     on_ranks(SHORT, longer)
 
 
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        ({"ranks": 2}, "world size was 1 and is now 2"),
-        ({"workers": 1}, "number of workers was 0 and is now 1"),
-        ({"accumulation": 2}, "number of accumulation steps was 1 and is now 2"),
-    ],
-)
-def test_a_changed_setting_is_named(tmp_path, change, named):
-    shimkit.disable("exact-resume")
-    went_on, said = resume_changed(train, SHORT, tmp_path, **change)
-    assert went_on
-    assert said
-    assert all(named in each for each in said)
-
-
-def test_another_batch_size_is_named_or_overruled(tmp_path):
-    def both():
-        whole = train(SHORT, first := Launch(tmp_path, save_at=(12,)))
-        rest = train(SHORT.but(batch_size=2), Launch(tmp_path / "rest", first.path(12)))
-        return rest.batches == whole.since(12)  # transformers 4 goes back to the saved size.
-
-    (is_exact,), said = on_ranks(SHORT, both)
-    assert is_exact != any("batch size was 4 and is now 2" in each for each in said)
-
-
 @given(st.integers(0, 100_000), st.integers(2, 10**8), st.integers(1, 64), st.data())
 def test_the_epoch_decodes_after_millions_of_steps(epoch, max_steps, accumulation, data):
     length = max_steps * accumulation
     batches = data.draw(st.integers(1, length - 1))
     step = min(epoch + math.ceil(batches / accumulation), max_steps)
-    assert decode(epoch + batches / length, step, max_steps, accumulation) == (epoch, batches)
+    assert decode(epoch + batches / length, length, step >= max_steps) == (epoch, batches)
 
 
 def test_an_epoch_that_someone_else_wrote_is_left_alone():
-    assert decode(1.234, 15, 20, 1) is None
+    assert decode(1.234, 20, False) is None
 
 
 @pytest.mark.skipif(transformers.__version__ != "5.27.1", reason="the loss shown is that release's")

@@ -1,0 +1,1 @@
+"""A loader's position in its data, for every trainer. See docs/checkpoints.md."""

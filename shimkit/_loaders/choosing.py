@@ -1,0 +1,84 @@
+"""Picks the position that a rank goes on from, and says what is wrong with a second best."""
+
+from shimkit._loaders import torchdata_state
+from shimkit._loaders.formats import UNSTAMPED
+from shimkit._loaders.messages import log, warn_of_rows
+from shimkit._loaders.position import Entry, Place, Position, layout_in, positions_in
+from shimkit._loaders.protocols import Loader, reads_a_stream
+from shimkit._streams.pipeline import State
+from shimkit._streams.readers import streams_in
+
+
+def upstreams_position(state: State, batch_size: int) -> Position:
+    """Return what a stateful loader's own state amounts to."""
+    rows = torchdata_state.batches_in(state) * batch_size
+    return Position(rows=rows, has_ended=state[torchdata_state.FINISHED], state=state)
+
+
+def choose_position(
+    loader: Loader,
+    place: Place,
+    entry: Entry | None,
+    state: State | None,
+    patch_id: str,
+    *,
+    is_own_state: bool = False,
+) -> Position | None:
+    """Return None to leave a plain loader alone.
+
+    `state` is what upstream saved of a stateful loader: rank 0's, unless `is_own_state`.
+    """
+    layout = place.layout
+    upstreams = upstreams_position(state, layout.batch_size) if state else None
+    saved = layout_in(entry) if entry else layout
+    if entry and entry["stamp"] == UNSTAMPED:  # Format 1 does not say.
+        saved = saved._replace(split=layout.split)
+    if state:
+        saved = saved._replace(workers=torchdata_state.workers_in(state))
+    elif not reads_a_stream(loader):  # Workers do not change the order of indices.
+        saved = saved._replace(workers=layout.workers)
+    positions = positions_in(entry) if entry else []
+    main = positions[0] if positions else upstreams
+    is_mid_pass = any(each and each.rows and not each.has_ended for each in (main, upstreams))
+    changes = layout.changes_since(saved)
+    if changes and (is_mid_pass or (state and saved.workers != layout.workers)):
+        warn_of_rows(
+            patch_id,
+            f"Since this checkpoint was saved, {changes}. A loader's position may not carry over "
+            "such a change: rows may be repeated or lost, or torchdata may refuse the state. "
+            "Resume with the old settings to go on exactly.",
+        )
+    if saved.ranks != layout.ranks or (changes and not state):
+        return upstreams
+    if readers := [each for each in positions if each.rank == place.rank]:
+        # Peers in a model-parallel group share a reader, and each has its own extras.
+        own = next((each for each in readers if each.process == place.process), readers[0])
+        return readers[0]._replace(process=own.process, extras=own.extras)
+    if main is None:
+        return None
+    is_anothers = layout.ranks > 1 and layout.split == "own" and not is_own_state
+    if is_anothers and is_mid_pass and not changes:
+        return _from_another_rank(loader, place, main, patch_id, is_ours=bool(entry))
+    return main
+
+
+def _from_another_rank(
+    loader: Loader, place: Place, main: Position, patch_id: str, *, is_ours: bool
+) -> Position:
+    """A count of rows holds for every rank. A place in a stream does not."""
+    if not (main.state and torchdata_state.has_stream_state(main.state)):
+        return main
+    # Another kind of dataset may carry its state from one pass into the next.
+    if is_ours and (main.epoch == 0 or streams_in(loader.dataset) == [loader.dataset]):
+        log(
+            patch_id,
+            f"This checkpoint lacks the position of rank {place.rank}, which now replays "
+            f"{main.rows} rows. If every rank saves, a resume goes straight there.",
+        )
+        return main._replace(state=None, rows_since_state=main.rows)
+    warn_of_rows(
+        patch_id,
+        f"This checkpoint holds one rank's position in the stream, and rank {place.rank} may not "
+        "be that rank. Unless all shards are alike, it will repeat or lose rows in this epoch.",
+    )
+    return main

@@ -1,0 +1,44 @@
+"""What is known of one pass over a loader."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from shimkit._loaders.checksum import checksum
+from shimkit._loaders.order import WORKER_SEED, Draws, without_globals
+from shimkit._loaders.position import Order
+from shimkit._loaders.protocols import Batches
+from shimkit._loaders.snapshots import Snapshots
+
+Fetch = Callable[[Batches], Any]
+
+
+@dataclass(eq=False)
+class Pass:
+    iterator: "weakref.ref[Batches]"
+    is_stream: bool
+    draws: Draws
+    drawn_at_start: Order  # What the making of the iterator has drawn from.
+    snapshots: Snapshots | None
+    order: Order | None = None  # Known from the first draw on. Empty if that was not seen.
+    first_batch: int | None = None
+    fetched: int = 0  # In this pass, also before a resume.
+    skipped: int = 0  # Those of them that the iterator has not counted.
+    reads: int = 0  # The times that this process has asked for a batch.
+    last_read: int = 0  # Says which of several passes was read last.
+    is_fetching: bool = False
+    has_ended: bool = False
+
+    def draw_first(self, fetch: Fetch, batches: Batches) -> Any:
+        """Fetch the first indices, or a stream's first batch, and note what they came from."""
+        before = self.draws.now()
+        self.order = without_globals(before) | self.drawn_at_start
+        first = fetch(batches)
+        self.order |= self.draws.changed_since(before) | {WORKER_SEED: batches._base_seed}
+        self.first_batch = checksum(first)
+        return first
+
+    @property
+    def was_dropped(self) -> bool:
+        return self.iterator() is None and not self.has_ended

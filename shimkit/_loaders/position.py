@@ -1,0 +1,114 @@
+"""Where a job is in its data, and the plain data that a checkpoint holds of it."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from shimkit._core.registry import REGISTRY, is_applied
+from shimkit._streams.pipeline import State
+
+KEY = "shimkit"
+FORMAT = 2
+
+# The states of the generators, and the epochs, that decide the order of a pass. See order.py.
+Order = dict[str, Any]
+
+
+class Layout(NamedTuple):
+    """The settings that decide which rows a batch holds."""
+
+    ranks: int  # The data-parallel ones. Peers in any other parallelism share their readers.
+    workers: int
+    batch_size: int  # 1 where the loader does not say, so that a batch counts as a row.
+    accumulation: int = 1
+    # Rank 0 reads for all; each rank reads all and keeps some rows; or each has its own data.
+    split: Literal["dispatch", "rows", "own"] = "own"
+
+    def changes_since(self, saved: "Layout") -> str:
+        """Name the changes that can put other rows into a batch, or return an empty string."""
+        names = {
+            "ranks": "data-parallel world size",
+            "batch_size": "batch size",
+            "workers": "number of workers",
+        }
+        if saved.ranks == self.ranks > 1:
+            names["split"] = "split between the ranks"
+        pairs = {name: (getattr(saved, each), getattr(self, each)) for each, name in names.items()}
+        changed = [f"the {name} was {a} and is now {b}" for name, (a, b) in pairs.items() if a != b]
+        return ", and ".join(changed)
+
+    @property
+    def has_one_order(self) -> bool:
+        """Say whether a stream's rows come in its own order, whatever the ranks and batches."""
+        return self.workers <= 1 and (self.ranks == 1 or self.split != "own")
+
+
+class Place(NamedTuple):
+    """Which part of a job this process is."""
+
+    process: int
+    rank: int  # Data-parallel.
+    layout: Layout
+
+
+class Position(NamedTuple):
+    """Where one rank's loader is."""
+
+    process: int = 0
+    rank: int = 0
+    epoch: int | None = None  # As the trainer counts it, if it does.
+    rows: int = 0  # Consumed in this pass.
+    has_ended: bool = False
+    state: State | None = None  # A stateful loader's, from some rows earlier.
+    rows_since_state: int = 0  # Without a state, since the start of the pass.
+    first_batch: int | None = None  # A checksum: the evidence that the data has started over.
+    order: Order | None = None  # Of this pass.
+    next_order: Order | None = None
+    extras: dict[str, Any] = {}  # noqa: RUF012 - by patch id, and never changed in place
+
+
+class Stamp(TypedDict):
+    """Ties the positions of several ranks to one save."""
+
+    attempt: str
+    save: int
+
+
+class Entry(TypedDict):
+    """What a checkpoint holds for one loader."""
+
+    format: int
+    stamp: Stamp
+    layout: dict[str, Any]
+    versions: dict[str, str]
+    patches: list[str]
+    positions: dict[str, dict[str, Any]]  # By the process.
+
+
+def new_entry(stamp: Stamp, layout: Layout, positions: Iterable[Position]) -> Entry:
+    libraries = [each for each in REGISTRY.libraries() if set(each.packages) & sys.modules.keys()]
+    packages = ["shimkit", "torch", *(name for each in libraries for name in each.packages)]
+    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in packages}
+    return Entry(
+        format=FORMAT,
+        stamp=stamp,
+        layout=layout._asdict(),
+        versions={name: str(version) for name, version in versions.items() if version},
+        patches=[i for each in libraries for i in REGISTRY.ids_of(each) if is_applied(i)],
+        positions={str(each.process): each._asdict() for each in positions},
+    )
+
+
+def layout_in(entry: Entry) -> Layout:
+    return Layout(**entry["layout"])
+
+
+def positions_in(entry: Entry) -> list[Position]:
+    """Return the positions, with that of the lowest process first."""
+    return sorted(
+        (Position(**each) for each in entry["positions"].values()), key=lambda p: p.process
+    )
+
+
+def without_entry(state: State) -> State:
+    return {key: value for key, value in state.items() if key != KEY}

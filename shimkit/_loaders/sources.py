@@ -1,0 +1,205 @@
+"""How each kind of loader gets back to a position.
+
+A stateful loader loads its state, a sampler skips indices, and anything else replays. The last two
+skip only on evidence that the data has started over: many jobs see to that themselves.
+"""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from shimkit._loaders import torchdata_state
+from shimkit._loaders.checksum import checksum
+from shimkit._loaders.messages import log
+from shimkit._loaders.order import WORKER_SEED, Draws, only_epochs
+from shimkit._loaders.passes import Fetch, Pass
+from shimkit._loaders.position import Position
+from shimkit._loaders.protocols import (
+    Batches,
+    Loader,
+    StatefulLoader,
+    batch_size_of,
+    reads_a_stream,
+)
+from shimkit._streams.epochs import advance_epoch
+from shimkit._streams.readers import streams_in
+
+_SECONDS_BETWEEN_REPORTS = 10
+
+# Given the checksum of a pass's first batch, says whether to skip to the position.
+Evidence = Callable[[int | None], bool]
+
+
+def discard(batches: Iterator[Any], count: int) -> None:
+    next(itertools.islice(batches, count, count), None)
+
+
+class Source:
+    """Takes a loader nowhere: its pass had ended, or the job has yet to say that it goes on."""
+
+    repeats_the_pass = False
+    worker_seed: int | None = None
+
+    def __init__(self, loader: Loader, position: Position, patch_id: str) -> None:
+        self.position, self.patch_id = position, patch_id
+        self.batches = position.rows // batch_size_of(loader)
+        if position.has_ended:
+            self.end_pass(loader)
+
+    def end_pass(self, loader: Loader) -> None:
+        """Say that the trainer had left the saved pass, whatever remained of it."""
+        self.position = self.position._replace(has_ended=True)
+        Draws(loader).catch_up(self.position.next_order or {})
+
+    def begin(self, this: Pass, batches: Batches) -> None:
+        """Run as the pass begins, before it has drawn an index."""
+
+    def fetch(self, this: Pass, upstream: Fetch, batches: Batches) -> Any:
+        """Return the pass's next batch."""
+        is_first = this.is_stream and this.order is None
+        return this.draw_first(upstream, batches) if is_first else upstream(batches)
+
+
+class _Repeating(Source):
+    """Goes through the saved pass again. Without `evidence`, the trainer does the skipping."""
+
+    def __init__(
+        self, loader: Loader, position: Position, patch_id: str, evidence: Evidence | None = None
+    ) -> None:
+        super().__init__(loader, position, patch_id)
+        self._evidence, self._order = evidence, position.order or {}
+        self.repeats_the_pass = WORKER_SEED in self._order
+        self.worker_seed = self._order.get(WORKER_SEED) if reads_a_stream(loader) else None
+        Draws(loader).set(only_epochs(self._order))
+
+    def begin(self, this: Pass, batches: Batches) -> None:
+        this.fetched = self.batches
+        if self._order:
+            this.order, this.first_batch = self._order, self.position.first_batch
+
+    def _batches_to_skip(self, this: Pass, first: list[Any]) -> int:
+        if self._evidence is None:
+            return 0
+        this.first_batch = checksum(first[0]) if first else None
+        if self._evidence(this.first_batch):
+            return self.batches
+        log(
+            self.patch_id,
+            "The training data does not begin as it did in the saved epoch, so no batch is "
+            "skipped. That is right if the job resumes its data itself, or draws new data.",
+        )
+        return 0
+
+
+class SamplerSource(_Repeating):
+    """Draws the saved order of a map-style dataset again, and skips indices. It loads no row."""
+
+    def begin(self, this: Pass, batches: Batches) -> None:
+        super().begin(this, batches)
+        if not (self._evidence or this.is_stream or self.position.state):
+            this.skipped = self.batches
+        if this.is_stream or not self._order:
+            return
+        # torchdata's batch sampler has a state, so we stand in for the sampler inside it.
+        outer = batches._index_sampler
+        is_torchdatas = type(outer).__module__.startswith("torchdata.") and hasattr(
+            outer, "sampler"
+        )
+        owner, name = (outer, "sampler") if is_torchdatas else (batches, "_index_sampler")
+        sampler = getattr(owner, name)
+
+        def indices() -> Iterator[Any]:
+            with this.draws.repeating(self._order):
+                drawn = iter(sampler)
+                first = list(itertools.islice(drawn, 1))
+                drawn = itertools.chain(first, drawn)
+                if skip := self._batches_to_skip(this, first):
+                    discard(drawn, skip)
+                    this.skipped = skip
+            yield from drawn
+
+        setattr(owner, name, _StandIn(owner, name, indices))
+        if not is_torchdatas:
+            batches._sampler_iter = iter(batches._index_sampler)
+
+
+class _StandIn:
+    """Takes a sampler's place until its first index is asked for. torchdata starts it thrice."""
+
+    def __init__(self, owner: object, name: str, indices: Callable[[], Iterator[Any]]) -> None:
+        self._sampler, self._indices = getattr(owner, name), indices
+        self._place = [(owner, name)]  # Emptied, or it would keep the iterator's workers alive.
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._place:
+            yield from self._sampler
+            return
+        setattr(*self._place.pop(), self._sampler)
+        yield from self._indices()
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_sampler"), name)
+
+
+class ReplaySource(_Repeating):
+    """Reads a stream again from the start of its pass, with the saved job's random draws."""
+
+    def begin(self, this: Pass, batches: Batches) -> None:
+        super().begin(this, batches)
+        self._repeating, self._reported_at = contextlib.ExitStack(), time.monotonic()
+
+    def fetch(self, this: Pass, upstream: Fetch, batches: Batches) -> Any:
+        if this.reads and batches._num_yielded >= self.batches:
+            return upstream(batches)
+        try:
+            batch = (
+                self._replay(upstream, batches)
+                if this.reads
+                else self._start(this, upstream, batches)
+            )
+        except BaseException:
+            self._repeating.close()
+            raise
+        if self._evidence or batches._num_yielded >= self.batches:
+            self._repeating.close()
+        return batch
+
+    def _start(self, this: Pass, upstream: Fetch, batches: Batches) -> Any:
+        self._repeating.enter_context(this.draws.repeating(self._order))
+        try:
+            batch = super().fetch(this, upstream, batches)
+        except StopIteration:
+            self._batches_to_skip(this, [])  # The other ranks may be waiting for this one's word.
+            raise
+        skip = self._batches_to_skip(this, [batch])
+        for _ in range(skip):
+            batch = self._replay(upstream, batches)
+        if self._evidence:
+            self.batches = skip
+        return batch
+
+    def _replay(self, upstream: Fetch, batches: Batches) -> Any:
+        if time.monotonic() - self._reported_at >= _SECONDS_BETWEEN_REPORTS:
+            self._reported_at = time.monotonic()
+            log(self.patch_id, f"Replayed {batches._num_yielded} of {self.batches} batches.")
+        return upstream(batches)
+
+
+class StateSource(SamplerSource):
+    """Follows a stateful loader that has just loaded `position`. See `torchdata-resumed-pass`."""
+
+    def __init__(self, loader: StatefulLoader, position: Position, patch_id: str) -> None:
+        streams = streams_in(loader.dataset)
+        epochs = torchdata_state.stream_epochs_in(loader.next_iter_state or {})
+        if len(streams) == len(epochs):
+            for stream, epoch in zip(streams, epochs, strict=True):
+                advance_epoch(stream, epoch)
+        if position.state is None:
+            loader.next_iter_state = None
+        # A subclass may have passed on a copy.
+        super().__init__(loader, position._replace(state=loader.next_iter_state), patch_id)

@@ -1,0 +1,83 @@
+"""Where accelerate's `save_state` keeps a loader's position, and where `load_state` finds it.
+
+Each rank writes a file of its own. `save_state` has no barrier, so a kill can leave a folder with
+files from two saves: one counts only if it is from the same save as the first rank's.
+"""
+
+import collections
+import glob
+import os
+from collections.abc import Callable
+from typing import Any
+
+from shimkit._loaders.exchange import attempt
+from shimkit._loaders.formats import read_entry
+from shimkit._loaders.messages import log
+from shimkit._loaders.position import KEY, Entry, Position, Stamp, new_entry, positions_in
+from shimkit._loaders.prepared import place_of
+
+CHECKPOINTING = "accelerate.checkpointing"
+WAY_ROUND = "set SHIMKIT_DISABLE='accelerate-resume-*' to resume as accelerate would"
+
+_saves: collections.Counter[tuple[str, int]] = collections.Counter()  # By the folder and loader.
+
+
+def has_state(loader: Any) -> bool:
+    return bool(getattr(loader, "use_stateful_dataloader", False))
+
+
+def entry_for(loader: Any, position: Position, folder: Any, index: int) -> Entry:
+    """Ranks that all save to a folder have done so equally often, with no need to agree on it."""
+    _saves[str(folder), index] += 1
+    stamp = Stamp(attempt=attempt(), save=_saves[str(folder), index])
+    return new_entry(stamp, place_of(loader).layout, [position])
+
+
+def rank_file(folder: Any, index: int, process: int | str) -> str:
+    return os.path.join(folder, f"shimkit_loader_{index}_rank_{process}.bin")
+
+
+def ranks_with_files(folder: Any, index: int) -> list[int]:
+    names = glob.glob(rank_file("", index, "*"), root_dir=folder)
+    numbers = (name.removesuffix(".bin").rpartition("_")[2] for name in names)
+    return sorted(map(int, filter(str.isdecimal, numbers)))
+
+
+def reader_for(
+    args: tuple[Any, ...], kwargs: dict[str, Any], patch_id: str
+) -> Callable[[str], Any]:
+    """Return what reads a file with the function and the options that upstream uses for its own."""
+    import torch
+    from accelerate import checkpointing
+
+    # After `process_index`, `scaler` and `map_location`, newer releases take torch.load's options.
+    options = kwargs.get("load_kwargs") or (args[3] if args[3:] else None) or {}
+
+    def read(path: str) -> Any:
+        try:
+            return getattr(checkpointing, "load", torch.load)(path, **options)
+        except FileNotFoundError:
+            return None
+        except Exception as error:  # noqa: BLE001 - as good as absent
+            log(patch_id, f"{path} is damaged ({type(error).__name__}), and is passed over.")
+            return None
+
+    return read
+
+
+def with_own_files(main: Entry, loader: Any, files: Callable[[int], Any]) -> Entry:
+    """Add this process's position, and that of the peer with which it shares a reader."""
+    from accelerate import PartialState
+
+    place, first = place_of(loader), positions_in(main)[0]
+    peers = PartialState().num_processes // place.layout.ranks
+    for process in {place.process, place.rank * peers} - {first.process}:
+        if saved := files(process):
+            entry = read_entry(saved.get(KEY), WAY_ROUND)
+            own, stamp = positions_in(entry)[0], entry["stamp"]
+            # A save by the first rank alone puts the counts out of step.
+            is_same_step = (own.epoch, own.rows) == (first.epoch, first.rows)
+            is_same_save = stamp["attempt"] and stamp == main["stamp"]
+            if is_same_save or (stamp["attempt"] == main["stamp"]["attempt"] and is_same_step):
+                main = main | {"positions": main["positions"] | entry["positions"]}
+    return main

@@ -1,0 +1,117 @@
+"""What Lightning's trainer and Fabric share: a rank's place, and one checkpoint for all ranks.
+
+`job` is the trainer or the Fabric object.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from shimkit._loaders.exchange import Entries, Mailbox, from_all_ranks, merge
+from shimkit._loaders.position import Layout, Place
+from shimkit._loaders.protocols import Loader, batch_size_of, is_plain, reads_a_stream
+from shimkit._loaders.torchdata_state import is_loader_state, is_stateful
+from shimkit._shards.lockstep import Lockstep
+from shimkit._streams.pipeline import is_a
+from shimkit._streams.readers import streams_in
+from shimkit.patching import Upstream, temporarily
+
+WAY_ROUND = "set SHIMKIT_DISABLE='lightning-*resume*' to resume as Lightning would"
+# Their saves are collectives, and more ranks than the first may write.
+_SHARDED = ("DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy")
+
+
+def data_parallel_rank_and_size(job: Any) -> tuple[int, int]:
+    sharing = getattr(job.strategy, "distributed_sampler_kwargs", None) or {}
+    return int(sharing.get("rank", job.global_rank)), int(
+        sharing.get("num_replicas", job.world_size)
+    )
+
+
+def place_of(job: Any, loader: Loader) -> Place:
+    rank, ranks = data_parallel_rank_and_size(job)
+    accumulation = int(getattr(job, "accumulate_grad_batches", 1))
+    layout = Layout(ranks, int(loader.num_workers), batch_size_of(loader), accumulation)
+    return Place(int(job.global_rank), rank, layout)
+
+
+@contextlib.contextmanager
+def gathering(job: Any) -> Iterator[Callable[[Entries], None]]:
+    """Goes around a save. Each rank calls what it yields once, and the writers' entries fill up."""
+    if any(is_a(job.strategy, name) for name in _SHARDED):
+        yield _gather_everywhere
+        return
+    mailbox, writes = Mailbox(job.global_rank, job.world_size), []
+
+    def note_write(write: Upstream, *args: Any, **kwargs: Any) -> Any:
+        writes.append(functools.partial(write, *args, **kwargs))
+        return write(*args, **kwargs)
+
+    # A subclass's own way to save may need the other ranks, and so cannot be repeated.
+    can_repeat = type(job.strategy).save_checkpoint.__qualname__ == "Strategy.save_checkpoint"
+    with contextlib.ExitStack() as stack:
+        if can_repeat and job.world_size > 1:
+            stack.enter_context(temporarily(job.strategy, "save_checkpoint", note_write))
+        try:
+            yield mailbox.deliver
+        finally:
+            has_late_positions = mailbox.close()
+    if has_late_positions and writes:
+        writes[0]()
+
+
+def _gather_everywhere(entries: Entries) -> None:
+    for others in from_all_ranks(entries):
+        merge(entries, others)
+
+
+def training_loaders(fit_loop: Any) -> list[Any]:
+    """Upstream forgets them in `test()` or `predict()`, and so do jobs that force a reload."""
+    combined = fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
+def can_start_again(loader: Any) -> bool:
+    """Say whether a pass can be dropped for a new one. Some datasets go on where they were."""
+    if not is_plain(loader):
+        return is_stateful(loader)
+    return not reads_a_stream(loader) or streams_in(loader.dataset) == [loader.dataset]
+
+
+def states_by_loader(fit_loop: Any, states: list[Any]) -> dict[int, int]:
+    """Map the index of each of torchdata's training loaders to that of its state in `states`."""
+    loaders = enumerate(training_loaders(fit_loop))
+    saved = [
+        (i, x) for i, x in loaders if hasattr(x, "state_dict") and hasattr(x, "load_state_dict")
+    ]
+    if len(saved) != len(states):
+        return {}
+    return {i: n for n, (i, x) in enumerate(saved) if is_stateful(x) and is_loader_state(states[n])}
+
+
+class LoadedState(dict[str, Any]):
+    """What a sharded load leaves in Fabric's state in place of a loader. It saves as the loader."""
+
+    loader: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def unwrapped(value: Any) -> Any:
+    """Return what is inside `shimkit.lockstep`."""
+    return value.__wrapped__ if isinstance(value, Lockstep) else value
+
+
+def is_fabrics_wrapper(value: Any) -> bool:
+    return type(unwrapped(value)).__name__ == "_FabricDataLoader"
+
+
+def loaders_in(state: Any) -> dict[str, Any]:
+    """Return torchdata's loaders among the values of Fabric's state, from inside any wrapper."""
+    loaders = {}
+    for name, value in state.items() if isinstance(state, dict) else ():
+        loader = value.loader if isinstance(value, LoadedState) else unwrapped(value)
+        loaders[name] = loader._dataloader if is_fabrics_wrapper(loader) else loader
+    return {name: loader for name, loader in loaders.items() if is_stateful(loader)}
