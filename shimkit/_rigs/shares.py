@@ -32,11 +32,3 @@ def mix_split_halves(mix: Callable[[list[Any]], Any]) -> Seen:
         return mix([split(source(4).shard(2, half)) for half in (0, 1)])
 
     return count_rows(on_two_ranks(build), ROWS)
-
-
-def was_warned(warnings: list[str], harm: str, *, is_harmed: bool) -> Seen:
-    """For a patch that only warns: the harm is done either way, and the silence is the fault."""
-    if not is_harmed:
-        raise RuntimeError(f"the harm did not show: {harm}")
-    text = f"{harm}, {'with a warning' if warnings else 'in silence'}"
-    return judge(len(warnings), healthy=1, faulty=not warnings, text=text)

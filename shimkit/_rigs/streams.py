@@ -20,6 +20,17 @@ def source(shards: int = 1) -> Any:
     return datasets.Dataset.from_dict(columns).to_iterable_dataset(num_shards=shards)
 
 
+def generated(rows: int = ROWS, shards: int = 1) -> Any:
+    """Return a stream that is not Arrow data, which has faults of its own."""
+    import datasets
+
+    def generate(parts: list[range]) -> Iterator[dict[str, int]]:
+        return ({"i": row} for part in parts for row in part)
+
+    parts = [range(rows * k // shards, rows * (k + 1) // shards) for k in range(shards)]
+    return datasets.IterableDataset.from_generator(generate, gen_kwargs={"parts": parts})
+
+
 def loader(dataset: Any, workers: int) -> Any:
     from torchdata.stateful_dataloader import StatefulDataLoader
 

@@ -18,6 +18,8 @@ from shimkit._streams.side_table import SideTable
 
 KEY = "shimkit"
 FORMAT = 1
+# These patches keep states and hand them out again, which they do in the running pipeline's form.
+KEEP_STATES = ("datasets-pending-state", "datasets-resume-epoch")
 
 _PICKLING = "datasets.utils._dill"
 _PLANNER = "torch.distributed.checkpoint.default_planner"
@@ -54,10 +56,8 @@ def keep_marks(patch: Patch, may_mark: Callable[[Any], bool], record: type = dic
     wrappers, which run once for all of them.
     """
     _markers[patch] = _Marker(may_mark, record)
-    # These keep states and hand them out again, which they must do in the running pipeline's form.
-    inner = ("datasets-pending-state", "datasets-resume-epoch")
-    patch.wraps(MODULE, "IterableDataset.state_dict", outside=inner)(_save)
-    patch.wraps(MODULE, "IterableDataset.load_state_dict", outside=inner)(_load)
+    patch.wraps(MODULE, "IterableDataset.state_dict", outside=KEEP_STATES)(_save)
+    patch.wraps(MODULE, "IterableDataset.load_state_dict", outside=KEEP_STATES)(_load)
     patch.wraps(MODULE, "_BaseExamplesIterable.load_state_dict")(_load_node)
     patch.wraps(_PICKLING, "Pickler.dispatch.get")(marks.leave_marks_out_of_fingerprints)
     patch.wraps(_PLANNER, "DefaultLoadPlanner.set_up_planner")(_let_our_key_be_absent)
@@ -111,6 +111,14 @@ def _load(upstream: Upstream, self: Any, state_dict: State) -> Any:
             f"({error!r}). Drop that key to resume inexactly."
         ) from error
     return upstream(self, state)
+
+
+def saved_marks(state: State) -> dict[str, Mark]:
+    """Return the marks about a whole pass from a checkpoint. Loading it reports any damage."""
+    try:
+        return {e["key"]: e["mark"] for e in json.loads(state[KEY]["marks"]) if not e["path"]}
+    except (LookupError, TypeError, ValueError):
+        return {}
 
 
 def _with_marks(state: State, entries: list[_Entry]) -> State:

@@ -102,12 +102,15 @@ def _input_states(state: State) -> list[State]:
 
 
 def track_passes(
-    patch: Patch, may_mark: Callable[[Any], bool], prepare: Callable[..., Any] | None = None
+    patch: Patch,
+    may_mark: Callable[[Any], bool],
+    prepare: Callable[..., Any] | None = None,
+    outside: tuple[str, ...] = (),
 ) -> None:
     """Declare the wrappers that give each pass a `Pass`, and have checkpoints keep its marks.
 
     `may_mark` picks the steps that `patch` may act on. `prepare(upstream, pass)` is the patch's own
-    wrapper around the making of a pass's pipeline.
+    wrapper around the making of a pass's pipeline, which runs `outside` those of the patches named.
     """
     _patches.append(patch)
     keep_marks(patch, may_mark)
@@ -115,7 +118,10 @@ def track_passes(
 
     # The first hides the loaded state for a while. The second may discard it, for all patches.
     @patch.wraps(
-        MODULE, PREPARE, outside=("datasets-worker-resume",), inside=("datasets-skip-after-split",)
+        MODULE,
+        PREPARE,
+        outside=("datasets-worker-resume", *outside),
+        inside=("datasets-skip-after-split",),
     )
     def start(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
         def make_pipeline() -> Any:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shimkit._core.patch import Patch, Upstream
-from shimkit._streams.pipeline import MODULE, is_a, worker_info
+from shimkit._streams.pipeline import MODULE, State, is_a, worker_info
 from shimkit._streams.steps import PREPARE
 
+STATEFUL_LOADERS = "torchdata.stateful_dataloader.stateful_dataloader"
 _WRAPPERS_DEEP = 4
 
 
@@ -34,6 +35,16 @@ def streams_in(dataset: Any, depth: int = _WRAPPERS_DEEP) -> list[Any]:
         elif is_a(next(iter(items), None), "IterableDataset"):  # And not a million rows.
             held.extend(items)
     return [stream for each in held for stream in streams_in(each, depth - 1)]
+
+
+def stream_states_in(loader_state: Any) -> list[State]:
+    """Return each worker's part of a StatefulDataLoader's state, if they are those of streams."""
+    if not isinstance(loader_state, dict):
+        return []
+    workers = (loader_state.get("_snapshot") or {}).get("_worker_snapshots", {}).values()
+    states: list[Any] = [(each or {}).get("dataset_state") for each in workers or [loader_state]]
+    are_streams = all(isinstance(each, dict) and "examples_iterable" in each for each in states)
+    return states if are_streams else []
 
 
 def before_reading(patch: Patch, check: Callable[[Reading], None]) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from shimkit._streams.pipeline import CONCATENATION, inputs, is_a, steps
 
+SHUFFLE = "BufferShuffledExamplesIterable"
 SKIP = "SkipExamplesIterable"
 TAKE = "TakeExamplesIterable"
 COLUMN_CONCATENATION = "HorizontallyConcatenatedMultiSourcesExamplesIterable"

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from shimkit._streams.shared_seeds import as_another_rank
 from shimkit._verify import kinds
 from shimkit._verify.errors import CannotVerifyError
 from shimkit._verify.reader import Reader, passes_batches_on
@@ -45,9 +46,11 @@ class Pipeline:
                     vars(part)["drop_last"] = False  # A loader refuses an ordinary assignment.
         return Reader(stream, workers, 1, shows_rows=self.shows_rows)
 
+    @as_another_rank()
     def _call(self, rank: int, world_size: int) -> Any:
         return self._build(rank, world_size) if self._takes_rank else self._build()
 
+    @as_another_rank()
     def _stream(self, rank: int, world_size: int) -> Any:
         stream = self._call(rank, world_size)
         kind = type(stream).__name__

@@ -1,9 +1,13 @@
+import copy
+import datetime
+import itertools
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
-from shimkit._streams.pipeline import is_a
+from shimkit._streams.job import Job, this_job
+from shimkit._streams.pipeline import shallow_copy
 from shimkit._streams.readers import streams_in
-from shimkit.patching import Patch, Seen, Upstream, Window, warn_once
+from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
     "accelerate-split-twice",
@@ -11,39 +15,84 @@ PATCH = Patch(
     symptom="A stream that is already split by node loses half of its rows or more in "
     "Accelerator.prepare() or Trainer.",
     cause="accelerate takes each rank's part for the whole stream, and shares it out again.",
-    cure="Warns, and says which split to remove.",
+    cure="Drops the first split, if it is between this job's ranks. To tell, each rank waits in "
+    "prepare() until the others have put their splits in the process group's store.",
     window=Window("1.0.0", fault_is_older=True),
-    warns_only=True,
     upstream="https://github.com/huggingface/accelerate/issues/3547",
     needs=("torch", "datasets"),
 )
 
+# These take back a split that they have kept themselves, with what they changed for it.
+_KEEP_SPLITS = ("datasets-concatenation-split", "datasets-interleaving-split")
+_PARAMETERS = ("device", "num_processes", "process_index", "split_batches", "put_on_device")
+_PATIENCE = datetime.timedelta(seconds=60)  # Only a loader that some ranks never prepare needs it.
+_splits_prepared = itertools.count()
 
-@PATCH.wraps("accelerate.data_loader", "prepare_data_loader")
-def warn_of_second_split(upstream: Upstream, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-    prepared = upstream(dataloader, *args, **kwargs)
+
+class _Split(NamedTuple):
+    part: int
+    parts: int
+
+
+@PATCH.wraps("accelerate.data_loader", "prepare_data_loader", inside=_KEEP_SPLITS)
+def drop_first_split(upstream: Upstream, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
     dataset = getattr(dataloader, "dataset", None)
-    for split in filter(None, (stream._distributed for stream in streams_in(dataset))):
-        is_dispatched = is_a(prepared, "DataLoaderDispatcher")
-        is_shared_out = is_dispatched or getattr(prepared, "dataset", dataset) is not dataset
-        if is_shared_out and _is_between_these_ranks(split.rank, split.world_size):
-            warn_once(
-                f"This stream is already split between {split.world_size} ranks, and accelerate "
-                f"splits it again, so {1 - 1 / split.world_size:.0%} of its rows or more are never "
-                "read. Remove the call to split_dataset_by_node(), and give accelerate or Trainer "
-                "the whole stream: loader = accelerator.prepare(DataLoader(whole_stream)). Or keep "
-                "that call, and do not prepare this loader."
-            )
-    return prepared
+    streams = [each for each in streams_in(dataset) if each._distributed]
+    options = (
+        dict(zip((*_PARAMETERS, "rng_types", "dispatch_batches"), args, strict=False)) | kwargs
+    )
+    for stream in streams if streams and _will_share_out(options) else ():
+        split = _Split(stream._distributed.rank, stream._distributed.world_size)
+        if (kept := _between_jobs(split)) == split:
+            continue
+        if stream is dataset:  # The job may go on reading its own. set_epoch() reaches both.
+            dataloader = copy.copy(dataloader)
+            vars(dataloader)["dataset"] = stream = shallow_copy(stream)
+        between_jobs = shallow_copy(stream._distributed, rank=kept.part, world_size=kept.parts)
+        stream._distributed = between_jobs if kept.parts > 1 else None
+        stream._prepare_ex_iterable_for_iteration()  # For a state of the new shape.
+    return upstream(dataloader, *args, **kwargs)
 
 
-def _is_between_these_ranks(part: int, parts: int) -> bool:
-    """A split between separate jobs, each of which then shares out its part, loses nothing."""
-    state = sys.modules["accelerate.state"].PartialState()
-    ranks_per_part, left_over = divmod(state.num_processes, parts)
-    if parts < 2 or left_over:
-        return False
-    return part in (state.process_index // ranks_per_part, state.process_index % parts)
+def _will_share_out(options: dict[str, Any]) -> bool:
+    dispatches = options.get("dispatch_batches")
+    dispatches = options.get("put_on_device") if dispatches is None else dispatches
+    return _state().num_processes > 1 and bool(dispatches or options.get("num_processes") != 1)
+
+
+def _between_jobs(split: _Split) -> _Split:
+    """Return what is left of a split without the part of it that is between this job's ranks."""
+    ours = sorted(_parts_of_this_job(split)) if split.parts > 1 else [split.part]
+    count, stride = len(ours), split.parts // len(ours)
+    if split.parts % count == 0:
+        if ours[0] % count == 0 and ours[-1] - ours[0] == count - 1:
+            return _Split(ours[0] // count, stride)
+        if ours == list(range(ours[0], split.parts, stride)):
+            return _Split(ours[0], stride)
+    raise ValueError(
+        f"This job's ranks have the parts {ours} of a stream that is split in {split.parts}, and "
+        f"accelerate would split each again, so most rows would be lost. {PATCH.id} cannot undo "
+        "that. Split the stream only between jobs, or do not prepare this loader."
+    )
+
+
+def _parts_of_this_job(split: _Split) -> set[int]:
+    if job := this_job():
+        name = f"shimkit/split/{next(_splits_prepared)}"
+        keys = [f"{name}/{rank}" for rank in range(job.world_size)]
+        job.store.set(keys[job.rank], str(split.part))
+        try:
+            job.store.wait(keys, _PATIENCE)
+            return set(map(int, job.store.multi_get(keys)))
+        except RuntimeError:
+            pass
+    # Without word from the others, go by whether the split looks like one by rank.
+    job = Job(None, _state().process_index, _state().num_processes)
+    return set(range(split.parts)) if job.has_part(*split) else {split.part}
+
+
+def _state() -> Any:
+    return sys.modules["accelerate.state"].PartialState()
 
 
 @PATCH.reproducer
@@ -53,15 +102,11 @@ def prepare_a_split_stream() -> Seen:
     from torch.utils.data import DataLoader
 
     from shimkit._rigs.ranks import results_of, run_ranks
-    from shimkit._rigs.shares import was_warned
-    from shimkit._rigs.streams import ROWS, numbers, shimkit_warnings, source
+    from shimkit._rigs.shares import count_rows
+    from shimkit._rigs.streams import ROWS, numbers, source
 
-    def read(rank: int) -> tuple[list[int], list[str]]:
+    def read(rank: int) -> list[int]:
         loader = DataLoader(split_dataset_by_node(source(4), rank, 2), batch_size=2)
-        with shimkit_warnings() as warned:
-            rows = numbers(Accelerator(cpu=True).prepare(loader))
-        return rows, warned
+        return numbers(Accelerator(cpu=True).prepare(loader))
 
-    (first, warned), (second, _) = results_of(run_ranks(read))
-    lost = ROWS - len({*first, *second})
-    return was_warned(warned, f"{lost} of {ROWS} rows reach neither rank", is_harmed=lost > 0)
+    return count_rows(results_of(run_ranks(read)), ROWS)

@@ -1,61 +1,64 @@
+import itertools
+import logging
 from typing import Any
 
+from shimkit._streams.epochs import advance_epoch
 from shimkit._streams.pipeline import TRACKER, State, at_start, since_oldest
-from shimkit.patching import Patch, Seen, Upstream, warn_once
+from shimkit._streams.readers import STATEFUL_LOADERS, stream_states_in, streams_in
+from shimkit.patching import Patch, Seen, Upstream
 
 PATCH = Patch(
     "datasets-dead-checkpoint",
     topic="resume",
     symptom="A checkpoint that unpatched datasets 5.0.0 wrote after a resume restarts the stream "
     "in silence, on any release.",
-    cause="It says that batches were delivered, yet holds position zero. The true one is lost.",
-    cure="Warns when a StatefulDataLoader loads one, and says what to do.",
+    cause="It holds position zero, beside the loader's true count of the batches delivered.",
+    cure="Has a StatefulDataLoader that loads one read and discard that many batches.",
     window=since_oldest(fault_since="3.4.0"),
-    warns_only=True,
     upstream=f"{TRACKER}/issues/8308",
     needs=("torch", "torchdata"),
 )
 
-
-@PATCH.wraps(
-    "torchdata.stateful_dataloader.stateful_dataloader", "StatefulDataLoader.load_state_dict"
-)
-def warn_of_dead_checkpoint(upstream: Upstream, self: Any, state_dict: State) -> Any:
-    if batches := _batches_forgotten(state_dict):
-        warn_once(
-            f"This checkpoint counts {batches} batches delivered, but its dataset position is "
-            "zero, so the data will start over. Unpatched datasets 5.0.0 writes such dead "
-            "checkpoints after a resume. Go back to one from before the job's first resume, or "
-            f"read and discard {batches} batches before training. Later checkpoints will be sound.",
-            key=PATCH.id,
-        )
-    return upstream(self, state_dict)
+_logger = logging.getLogger("shimkit")
 
 
-def _batches_forgotten(state: Any) -> int:
-    if not isinstance(state, dict) or state.get("_iterator_finished"):
+@PATCH.wraps(STATEFUL_LOADERS, "StatefulDataLoader._get_iterator")
+def replay_counted_batches(upstream: Upstream, self: Any) -> Any:
+    state, stream = self.next_iter_state, self.dataset
+    positions = stream_states_in(state)
+    # Only a bare stream: one inside a wrapper may rightly be unread.
+    if not (positions and all(map(at_start, positions)) and streams_in(stream) == [stream]):
+        return upstream(self)
+    epoch, count = max(each["epoch"] for each in positions), _batches_counted(state)
+    if not count or epoch < stream.epoch:  # The job has moved on from that epoch.
+        return upstream(self)
+    _logger.warning(
+        "%s: this checkpoint has lost its position, so its %d batches are read again and discarded",
+        PATCH.id,
+        count,
+    )
+    advance_epoch(stream, epoch)
+    self.next_iter_state = stream._starting_state_dict = None
+    batches = upstream(self)
+    next(itertools.islice(batches, count, count), None)
+    return batches
+
+
+def _batches_counted(state: State) -> int:
+    if state.get("_iterator_finished"):
         return 0
     if snapshot := state.get("_snapshot"):
-        batches = snapshot.get("_snapshot_step", 0)
-        readers = list(snapshot.get("_worker_snapshots", {}).values())
-    else:
-        batches, readers = state.get("_num_yielded", 0), [state]
-    # Only a bare IterableDataset: one inside a wrapper may rightly be unread.
-    positions = [(reader or {}).get("dataset_state") for reader in readers]
-    are_zero = [isinstance(p, dict) and "examples_iterable" in p and at_start(p) for p in positions]
-    return int(batches) if are_zero and all(are_zero) else 0
+        steps = snapshot["_snapshot_step"]
+        return int(steps and steps + state["_steps_since_snapshot"])
+    return int(state["_num_yielded"])
 
 
 @PATCH.reproducer
 def load_a_dead_checkpoint() -> Seen:
-    from shimkit._rigs.reproducing import judge
-    from shimkit._rigs.streams import loader, numbers, shimkit_warnings, source
+    from shimkit._rigs.streams import ROWS, compare, loader, numbers, source
 
     first, resumed = loader(source(), workers=0), loader(source(), workers=0)
-    next(iter(first))
+    before = numbers(itertools.islice(first, 5))
     # What 5.0.0 leaves behind, made in a way that works on every release.
-    dead = first.state_dict() | {"dataset_state": source().state_dict()}
-    with shimkit_warnings() as warned:
-        resumed.load_state_dict(dead)
-    text = f"starts over, {'with a warning' if warned else 'in silence'}"
-    return judge(len(warned), healthy=1, faulty=not warned and numbers(resumed)[0] == 0, text=text)
+    resumed.load_state_dict(first.state_dict() | {"dataset_state": source().state_dict()})
+    return compare(before, numbers(resumed), list(range(ROWS)))

@@ -5,16 +5,15 @@ from shimkit._streams.checkpoint import keep_marks
 from shimkit._streams.marks import PREFIX, read_marks
 from shimkit._streams.pipeline import MODULE, TRACKER, State, flatten, is_a, since_oldest
 from shimkit._streams.shuffle_replay import ShuffleCursor, ShuffleMark
+from shimkit._streams.steps import SHUFFLE
 from shimkit.patching import Patch, Seen, Upstream
-
-_SHUFFLE = "BufferShuffledExamplesIterable"
 
 
 def saves_nothing_of_its_own(module: Any) -> bool:
     import numpy as np
 
     rows = module.ExamplesIterable(iter, {})
-    shuffle = getattr(module, _SHUFFLE)(rows, buffer_size=1, generator=np.random.default_rng(0))
+    shuffle = getattr(module, SHUFFLE)(rows, buffer_size=1, generator=np.random.default_rng(0))
     return bool(shuffle._init_state_dict() == rows._init_state_dict())
 
 
@@ -30,15 +29,15 @@ PATCH = Patch(
     probe=saves_nothing_of_its_own,
 )
 
-keep_marks(PATCH, lambda node: is_a(node, _SHUFFLE), ShuffleMark)
+keep_marks(PATCH, lambda node: is_a(node, SHUFFLE), ShuffleMark)
 
 
-@PATCH.wraps(MODULE, f"{_SHUFFLE}.__iter__")
+@PATCH.wraps(MODULE, f"{SHUFFLE}.__iter__")
 def shuffle_rows(upstream: Upstream, self: Any) -> Any:
     return flatten(_row_chunks(upstream, self, arrow=False))
 
 
-@PATCH.wraps(MODULE, f"{_SHUFFLE}._iter_arrow", optional=True)
+@PATCH.wraps(MODULE, f"{SHUFFLE}._iter_arrow", optional=True)
 def shuffle_tables(upstream: Upstream, self: Any) -> Any:
     return flatten(_row_chunks(upstream, self, arrow=True))
 
@@ -50,7 +49,7 @@ def _row_chunks(upstream: Upstream, shuffle: Any, *, arrow: bool) -> Iterator[It
         yield upstream(shuffle)
 
 
-@PATCH.wraps(MODULE, f"{_SHUFFLE}.load_state_dict")
+@PATCH.wraps(MODULE, f"{SHUFFLE}.load_state_dict")
 def load_without_false_alarm(upstream: Upstream, self: Any, state_dict: State) -> Any:
     if any(key.startswith(PREFIX + PATCH.id) for key in read_marks(state_dict)):
         self._original_state_dict = state_dict  # Or upstream logs that the buffer is lost.

@@ -1,12 +1,35 @@
 import contextlib
-from typing import Any, NamedTuple
-from weakref import ref
+from collections.abc import Callable
+from typing import Any
 
-from shimkit._streams.held_out import Cut, Selections, disagree, selections
-from shimkit._streams.pipeline import MODULE, TRACKER, State, is_a, since_oldest, steps
+from shimkit._streams.checkpoint import KEEP_STATES
+from shimkit._streams.held_out.layouts import countings
+from shimkit._streams.held_out.pairs import (
+    Layout,
+    Sharing,
+    Tag,
+    is_paired,
+    note_cut,
+    note_reading,
+    retagged,
+    tag_of,
+)
+from shimkit._streams.held_out.plans import make_plans, plan_of, with_plans
+from shimkit._streams.mended_pass import Pass, track_passes
+from shimkit._streams.pipeline import (
+    MODULE,
+    TRACKER,
+    at_start,
+    flatten,
+    fresh_state,
+    is_a,
+    since_oldest,
+    steps,
+    worker_info,
+)
 from shimkit._streams.readers import Reading, before_reading
-from shimkit._streams.steps import SKIP, TAKE, is_skip_or_take
-from shimkit.patching import Patch, Seen, Upstream, warn_once
+from shimkit._streams.steps import SKIP, TAKE
+from shimkit.patching import Patch, Seen, Upstream
 
 PATCH = Patch(
     "datasets-held-out-leak",
@@ -15,128 +38,111 @@ PATCH = Patch(
     "trained on.",
     cause="Each counts the first n rows of what it is given, and that changes with the epoch's "
     "shuffle, and with the sharing out between workers, ranks and the parts of a concatenation.",
-    cure="Warns once the two count different rows, and says how to split safely.",
+    cure="Once a stream has been cut both ways, holds out the n rows that one reader gets first in "
+    "epoch 0: the take delivers those, and the skip all others. Either alone is left as it is.",
     window=since_oldest(),
-    warns_only=True,
     upstream=f"{TRACKER}/issues/5435",
 )
 
-_MOST_CUTS = 1000  # A job may call take() on new streams for ever.
-
-
-class _Pass(NamedTuple):
-    selections: Selections
-    reading: Reading  # Without its dataset.
-    state: State
-
-
-class _Split:
-    """The `take(n)` and the `skip(n)` of one stream, each with its latest pass, by step class."""
-
-    def __init__(self, base: Any) -> None:
-        self.base = ref(base)
-        self.passes: dict[str, _Pass | None] = {}
-
-    @property
-    def is_complete(self) -> bool:
-        return len(self.passes) == 2
-
-
-_splits: dict[Cut, _Split] = {}
+_MEND_SHARES = ("datasets-idle-workers", "datasets-skip-after-split")
 
 
 @PATCH.wraps(MODULE, "IterableDataset.skip")
 @PATCH.wraps(MODULE, "IterableDataset.take")
-def note_cut(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
+def tag_step(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
     result = upstream(self, *args, **kwargs)
     with contextlib.suppress(Exception):  # A source of the user's own may hold anything.
-        cut = Cut.of(result._ex_iterable)
-        split = _splits.pop(cut, None)
-        if split is None or (split.is_complete and split.base() is not self):
-            split = _Split(self)
-        split.passes[type(result._ex_iterable).__name__] = None
-        _splits[cut] = split
-        if len(_splits) > _MOST_CUTS:
-            del _splits[next(iter(_splits))]
+        if result._ex_iterable.n > 0:
+            note_cut(self, result)
     return result
 
 
-def warn_of_leak(reading: Reading) -> None:
-    leaks: list[tuple[Cut, str]] = []
-    with contextlib.suppress(Exception):
-        leaks = _leaks(reading)
-    for cut, reason in leaks:
-        warn_once(
-            f"Up to {cut.n} of the rows held out by take({cut.n}) are also delivered by "
-            f"skip({cut.n}) of the same stream, because {reason}. Hold the rows out by content: "
-            f"validation = list(base.take({cut.n})); ids = {{row['id'] for row in validation}}; "
-            "train = base.filter(lambda row: row['id'] not in ids)",
-            key=f"{PATCH.id} {cut.n}",
-        )
+@PATCH.wraps(MODULE, f"{SKIP}.shard_data_sources", outside=_MEND_SHARES)
+@PATCH.wraps(MODULE, f"{TAKE}.shard_data_sources", outside=_MEND_SHARES)
+def note_share(
+    upstream: Upstream, self: Any, num_shards: int, index: int, contiguous: bool = True
+) -> Any:
+    share, tag = upstream(self, num_shards, index, contiguous=contiguous), tag_of(self)
+    if tag is None or share is self or num_shards < 2 or self.num_shards < 2:
+        return share
+    sharing = Sharing(self, min(num_shards, self.num_shards), index, contiguous)
+    return retagged(share, sharings=(*tag.sharings, sharing))
 
 
-def _leaks(reading: Reading) -> list[tuple[Cut, str]]:
-    splits = {cut: split for cut, split in _splits.items() if split.is_complete and cut.n > 0}
-    pipeline = steps(reading.dataset._ex_iterable) if splits else ()
-    found = [(step, Cut.of(step)) for step in pipeline if is_skip_or_take(step)]
-    leaks = []
-    for cut, split in splits.items() if found else ():
-        for side in (SKIP, TAKE):
-            ours = [step for step, its in found if is_a(step, side) and cut.is_or_has(its)]
-            if ours and (reason := _reason(reading, split, side, ours)):
-                leaks.append((cut, reason))
-    return leaks
+@PATCH.wraps("datasets.utils._dill", "Pickler.dispatch.get")
+def leave_tags_out_of_fingerprints(upstream: Upstream, key: type, default: Any = None) -> Any:
+    return (lambda pickler, tag: pickler.save(bool(tag))) if key is Tag else upstream(key, default)
 
 
-def _reason(reading: Reading, split: _Split, side: str, cut_steps: list[Any]) -> str:
-    dataset, workers = reading.dataset, reading.workers
-    selected = selections(dataset, cut_steps, epoch=dataset.epoch, workers=workers)
-    this = _Pass(selected, reading._replace(dataset=None), getattr(dataset, "_state_dict", {}))
-    earlier, other = split.passes[side], split.passes[TAKE if side == SKIP else SKIP]
-    if reading.by_loader or not (earlier and earlier.reading.by_loader):
-        split.passes[side] = this
-    if dataset.epoch and disagree(
-        selected, selections(dataset, cut_steps, epoch=0, workers=workers)
-    ):
-        return f"set_epoch({dataset.epoch}) changes which rows come first"
-    if other is None or not disagree(selected, other.selections):
-        return ""
-    if workers == other.reading.workers:
-        return "they are shared out or shuffled differently, and each share counts its own rows"
-    # A look at the first row, outside any loader, does not say how the stream will be read.
-    is_a_look = not other.reading.by_loader and not _has_taken_most(other)
-    if is_a_look or (side == SKIP and not reading.by_loader):
-        return ""
+def note_lone_half(reading: Reading) -> None:
+    """If the other half is made later, the rows that this one has counted are the held-out ones."""
+    dataset = reading.dataset
+    for step in steps(dataset._ex_iterable):
+        if (tag := tag_of(step)) is None or is_paired(step) or tag.sharings:
+            continue
+        is_split = dataset._distributed != tag.cut.layout.settings.get("distributed")
+        # One rank alone may look at its first training row, and the ranks must not come to differ.
+        if (reading.workers or dataset.epoch or is_split) and (
+            reading.by_loader or is_a(step, TAKE)
+        ):
+            note_reading(tag.cut.pair, Layout.of(dataset, dataset.epoch, reading.workers))
+
+
+def hold_rows_out(make_pipeline: Callable[[], Any], this_pass: Pass) -> Any:
+    dataset, root, worker = this_pass.dataset, this_pass.dataset._ex_iterable, worker_info()
+    is_being_built = not hasattr(dataset, "_state_dict")
+    if is_being_built or not any(map(is_paired, steps(root))):
+        return make_pipeline()
+    layout = Layout.of(dataset, dataset.epoch, worker.num_workers if worker else 0)
+    plans = make_plans(countings(layout, worker=worker.id if worker else None), dataset.epoch)
+    if not (plans and this_pass.may_mend(PATCH)):
+        return make_pipeline()
+    try:
+        dataset._ex_iterable = with_plans(root, plans)
+        return make_pipeline()
+    finally:
+        dataset._ex_iterable = root
+
+
+before_reading(PATCH, note_lone_half)
+track_passes(PATCH, is_paired, hold_rows_out, outside=("datasets-later-epochs",))
+
+
+@PATCH.wraps(MODULE, f"{SKIP}._init_state_dict")
+@PATCH.wraps(MODULE, f"{TAKE}._init_state_dict")
+def start_plan(upstream: Upstream, self: Any) -> Any:
+    return plan.start(self) if (plan := plan_of(self)) else upstream(self)
+
+
+@PATCH.wraps(MODULE, f"{SKIP}.__iter__")
+@PATCH.wraps(MODULE, f"{TAKE}.__iter__")
+def read_rows(upstream: Upstream, self: Any) -> Any:
+    plan = plan_of(self)
+    return flatten(plan.item_chunks(self, as_tables=False)) if plan else upstream(self)
+
+
+@PATCH.wraps(MODULE, f"{SKIP}._iter_arrow", optional=True, outside=("datasets-arrow-skip",))
+@PATCH.wraps(MODULE, f"{TAKE}._iter_arrow", optional=True)
+def read_tables(upstream: Upstream, self: Any) -> Any:
+    plan = plan_of(self)
+    return flatten(plan.item_chunks(self, as_tables=True)) if plan else upstream(self)
+
+
+@PATCH.wraps(MODULE, "IterableDataset.state_dict", inside=(PATCH.id,), outside=KEEP_STATES)
+def report_the_plans_keys(upstream: Upstream, self: Any) -> Any:
+    """torch.distributed.checkpoint loads into the keys of a state from before the first pass."""
+    state = upstream(self)
+    is_fresh = not worker_info() and state["epoch"] == self.epoch and at_start(state)
     return (
-        f"they are read with {other.reading.workers} and with {workers} DataLoader workers, each "
-        "of which counts its own rows"
+        fresh_state(self) if is_fresh and any(map(is_paired, steps(self._ex_iterable))) else state
     )
-
-
-def _has_taken_most(direct: _Pass) -> bool:
-    return 2 * _most_taken(direct.state) > max(each.n for each in direct.selections.values())
-
-
-def _most_taken(state: Any) -> int:
-    if not isinstance(state, dict):
-        return max(map(_most_taken, state), default=0) if isinstance(state, list) else 0
-    return int(state.get("taken") or state.get("num_taken") or _most_taken(list(state.values())))
-
-
-before_reading(PATCH, warn_of_leak)
 
 
 @PATCH.reproducer
-def train_on_a_second_epoch() -> Seen:
-    from shimkit._rigs.shares import was_warned
-    from shimkit._rigs.streams import numbers, shimkit_warnings, source
+def train_on_two_ranks() -> Seen:
+    from shimkit._rigs.shares import count_rows, on_two_ranks
+    from shimkit._rigs.streams import ROWS, generated, numbers
 
-    with shimkit_warnings() as warned:
-        base = source().shuffle(seed=3)
-        validation, train = base.take(10), base.skip(10)
-        held_out = set(numbers(validation))
-        train.set_epoch(1)
-        leaked = held_out.intersection(numbers(train))
-    return was_warned(
-        warned, f"{len(leaked)} of 10 held-out rows are trained on", is_harmed=bool(leaked)
-    )
+    base = generated(shards=2)
+    validation, train = base.take(10), base.skip(10)
+    return count_rows([numbers(validation), *on_two_ranks(lambda split: split(train))], ROWS)

@@ -25,17 +25,12 @@ def give_the_pass_its_own_steps(upstream: Upstream, self: Any, *args: Any, **kwa
 
 @PATCH.reproducer
 def derive_a_stream_in_mid_pass() -> Seen:
-    import datasets
+    from shimkit._rigs.streams import compare, generated, numbers
 
-    from shimkit._rigs.streams import ROWS, compare, numbers
-
-    def build() -> Any:
-        return datasets.IterableDataset.from_generator(lambda: ({"i": row} for row in range(ROWS)))
-
-    stream, resumed = build(), build()
+    stream, resumed = generated(), generated()
     rows = iter(stream)
     before = numbers(itertools.islice(rows, 3))
     stream.take(2)
     before += numbers(itertools.islice(rows, 12))
     resumed.load_state_dict(stream.state_dict())
-    return compare(before, numbers(resumed), numbers(build()))
+    return compare(before, numbers(resumed), numbers(generated()))

@@ -1,11 +1,19 @@
-import contextlib
-import os
-from typing import Any, NamedTuple
+from typing import Any
 
-from shimkit._streams.pipeline import MODULE, TRACKER, since_oldest, steps, worker_info
-from shimkit._streams.readers import Reading, before_reading
-from shimkit._streams.steps import keeps_shard_order, random_state
-from shimkit.patching import Patch, Seen, Upstream, warn_once
+from shimkit._streams.job import this_job
+from shimkit._streams.pipeline import MODULE, TRACKER, since_oldest, steps
+from shimkit._streams.readers import streams_in
+from shimkit._streams.shared_seeds import share_seed
+from shimkit._streams.steps import random_state
+from shimkit._streams.unseeded import (
+    Draw,
+    draws_in,
+    follow_new_seeds,
+    is_private,
+    state_of,
+    track_draws,
+)
+from shimkit.patching import Patch, Seen, Upstream
 
 PATCH = Patch(
     "datasets-unseeded-split",
@@ -14,101 +22,99 @@ PATCH = Patch(
     "some rows to several ranks, and others to none.",
     cause="Each rank takes its part of a different order. Only up to 4.5.0 does upstream refuse "
     "that, and only for a shuffle that is not inside a mix.",
-    cure="Warns, and says to pass a seed.",
+    cure="Gives all ranks the seed that the first has drawn, through the process group's store and "
+    "without a collective. Raises where there is no process group.",
     window=since_oldest(),
-    warns_only=True,
     upstream=f"{TRACKER}/issues/5696",
 )
 
-
-class _Unseeded(NamedTuple):
-    name: str
-    remedy: str
-    reorders_shards: bool
-    process_id: int
+track_draws(PATCH)
 
 
-_unseeded: dict[str, _Unseeded] = {}  # By the generator's state, which copies of the step keep.
+def _agree(dataset: Any) -> list[Draw]:
+    """Share the seeds on which the node split depends, and return those that could not be."""
+    split, root = dataset._distributed, dataset._ex_iterable
+    # Up to 4.5.0, the last shuffle's seed is for all steps, and upstream insists on one.
+    if not (split and split.world_size > 1) or getattr(dataset, "_shuffling", None):
+        return []
+    draws = list(filter(is_private, draws_in(root)))
+    if not draws:
+        return []
+    # Ranks that take turns at the rows depend on each generator that a later seed has not replaced.
+    takes_turns = dataset.num_shards == root.num_shards
+    in_use = set(map(random_state, steps(root))) if takes_turns else set()
+    draws = [each for each in draws if each["reorders_shards"] or state_of(each["seed"]) in in_use]
+    failed = [each for each in draws if not share_seed(each, dataset, split.rank, split.world_size)]
+    if follow_new_seeds(dataset) and dataset._starting_state_dict is None:
+        dataset._prepare_ex_iterable_for_iteration()  # An interleaving's state holds its seed.
+    return failed
 
 
-@PATCH.wraps(MODULE, "IterableDataset.shuffle")
-def note_shuffle(
-    upstream: Upstream,
-    self: Any,
-    seed: Any = None,
-    generator: Any = None,
-    *args: Any,
-    **kwargs: Any,
+@PATCH.wraps(MODULE, "IterableDataset.__init__")
+def agree_when_built(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> None:
+    """As early as this, because a worker cannot, and the stream may be hidden from its loader."""
+    upstream(self, *args, **kwargs)
+    _agree(self)
+
+
+def _agree_or_raise(dataset: Any) -> None:
+    for draw in _agree(dataset):
+        raise RuntimeError(
+            f"A {draw['step']} without a seed is split between {dataset._distributed.world_size} "
+            "ranks, so some rows would reach several ranks and others none. There is no "
+            f"torch.distributed process group of that size here, in which {PATCH.id} could share "
+            "a seed. Pass the same seed on all ranks, as in shuffle(seed=42)."
+        )
+
+
+@PATCH.wraps(MODULE, "IterableDataset.__iter__")
+@PATCH.wraps(MODULE, "IterableDataset.iter")
+def agree_before_pass(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
+    _agree_or_raise(self)
+    return upstream(self, *args, **kwargs)
+
+
+@PATCH.wraps("torch.utils.data.dataloader", "_BaseDataLoaderIter.__init__")
+def agree_before_loading(upstream: Upstream, self: Any, loader: Any) -> Any:
+    for stream in streams_in(loader.dataset):
+        _agree_or_raise(stream)
+    return upstream(self, loader)
+
+
+def _agree_in_job(dataset: Any) -> None:
+    if (job := this_job()) and job.world_size > 1:
+        for draw in filter(is_private, draws_in(dataset._ex_iterable)):
+            share_seed(draw, dataset, job.rank, job.world_size)
+        follow_new_seeds(dataset)
+
+
+@PATCH.wraps(MODULE, "IterableDataset.shard", outside=("datasets-unseeded-split",))
+def agree_before_sharding(
+    upstream: Upstream, self: Any, num_shards: int, index: int, *args: Any, **kwargs: Any
 ) -> Any:
-    shuffled = upstream(self, seed, generator, *args, **kwargs)
-    if seed is None and generator is None:
-        below = self._ex_iterable
-        # Up to 4.5.0, the order of the shards is the dataset's business, and a mix forgets it.
-        reorders = not (hasattr(self, "_shuffling") or keeps_shard_order(below))
-        remedy = "dataset.shuffle(seed=42)"
-        with contextlib.suppress(NotImplementedError):  # A source that no node split can take.
-            _note(shuffled, "shuffle", remedy, reorders_shards=reorders and below.num_shards > 1)
-    return shuffled
+    """accelerate splits a stream this way, and so do some jobs. Others draw a random sample."""
+    job = this_job()
+    if job and job.has_part(index, num_shards):
+        _agree_in_job(self)
+    return upstream(self, num_shards, index, *args, **kwargs)
 
 
-@PATCH.wraps(MODULE, "_interleave_iterable_datasets")
-def note_interleaving(
-    upstream: Upstream,
-    datasets: Any,
-    probabilities: Any = None,
-    seed: Any = None,
-    *args: Any,
-    **kwargs: Any,
+@PATCH.wraps("accelerate.data_loader", "IterableDatasetShard.__init__")
+def agree_before_taking_turns(
+    upstream: Upstream, self: Any, dataset: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    mixed = upstream(datasets, probabilities, seed, *args, **kwargs)
-    if seed is None and probabilities is not None:
-        remedy = "interleave_datasets(streams, probabilities, seed=42)"
-        _note(mixed, "random interleaving", remedy, reorders_shards=False)
-    return mixed
-
-
-def _note(dataset: Any, name: str, remedy: str, *, reorders_shards: bool) -> None:
-    if state := random_state(dataset._ex_iterable):
-        _unseeded[state] = _Unseeded(name, remedy, reorders_shards, os.getpid())
-
-
-def warn_of_unseeded_step(reading: Reading) -> None:
-    dataset, split = reading.dataset, reading.dataset._distributed
-    is_reseeded = getattr(
-        dataset, "_shuffling", None
-    )  # Up to 4.5.0, the last seed is for all steps.
-    if not (_unseeded and split and split.world_size > 1) or is_reseeded:
-        return
-    is_split_by_shards = dataset.num_shards < dataset._ex_iterable.num_shards
-    # Ranks that were forked from the process that drew the seed all have the same one.
-    this_rank = (os.getpid(), os.getppid() if worker_info() else None)
-    for step in steps(dataset._ex_iterable):
-        found = _unseeded.get(random_state(step))
-        if not found or found.process_id not in this_rank:
-            continue
-        if found.reorders_shards or not is_split_by_shards:
-            missed = (1 - 1 / split.world_size) ** split.world_size
-            warn_once(
-                f"A {found.name} without a seed is split between {split.world_size} ranks, and "
-                f"each takes its part of a different order. About {missed:.0%} of the rows reach "
-                f"no rank, and others reach several. Give all ranks the same seed: {found.remedy}"
-            )
-
-
-before_reading(PATCH, warn_of_unseeded_step)
+    for stream in streams_in(dataset):
+        _agree_in_job(stream)
+    return upstream(self, dataset, *args, **kwargs)
 
 
 @PATCH.reproducer
 def shuffle_on_two_ranks_without_a_seed() -> Seen:
     from datasets import concatenate_datasets
 
-    from shimkit._rigs.shares import on_two_ranks, was_warned
-    from shimkit._rigs.streams import ROWS, shimkit_warnings, source
+    from shimkit._rigs.shares import count_rows, on_two_ranks
+    from shimkit._rigs.streams import generated
 
     # Inside a mix, so that releases up to 4.5.0 do not refuse it.
-    with shimkit_warnings() as warned:
-        first, second = on_two_ranks(
-            lambda split: split(concatenate_datasets([source().shuffle()]))
-        )
-    lost = ROWS - len({*first, *second})
-    return was_warned(warned, f"{lost} of {ROWS} rows reach neither rank", is_harmed=lost > 0)
+    rows = on_two_ranks(lambda split: split(concatenate_datasets([generated(100).shuffle()])))
+    return count_rows(rows, 100)

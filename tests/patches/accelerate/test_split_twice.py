@@ -2,13 +2,14 @@
 
 import pytest
 from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.data_loader import prepare_data_loader
 from datasets import concatenate_datasets
 from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader, IterableDataset
 
 from shimkit._rigs.ranks import results_of, run_ranks
 from support.patches import assert_three_ways
-from support.row_oracle import new_warnings, numbers, source
+from support.row_oracle import numbers, source
 from support.streams import RELEASE
 
 ROWS = list(range(48))
@@ -34,29 +35,31 @@ SPLIT_TWICE = [
     lambda rank: split(source("arrow", 4), rank),
     lambda rank: split(source("generator", 8, rows=6), rank).map(),
     lambda rank: Wrapped(split(source("arrow", 1, rows=48), rank)),
+    # Between two jobs and then between this job's ranks, and the other way round.
+    lambda rank: split(split(source("arrow", 2, rows=48), 0), rank),
+    lambda rank: split(split(source("arrow", 2, rows=48), rank), 0),
 ]
 SOUND = [
     lambda rank: source("arrow", 4),
     lambda rank: split_dataset_by_node(source("arrow", 4), 0, 1),
     # This job's third of a stream that three jobs share.
     lambda rank: split_dataset_by_node(source("arrow", 3, rows=48), 0, 3),
+    # On rank 0, this looks like a split between the ranks.
+    lambda rank: split(source("arrow", 2, rows=48), 0),
 ]
 
 
 def prepare_each(builds, dispatch):
-    """Return, for each stream, the rows that the ranks read together and each rank's warnings."""
+    """Return, for each stream, the rows that the ranks read together, and how many each has."""
 
     def read(rank):
         config = DataLoaderConfiguration(dispatch_batches=dispatch)
-        accelerator, results = Accelerator(cpu=True, dataloader_config=config), []
-        for build in builds:
-            with new_warnings() as warned:
-                rows = numbers(accelerator.prepare(DataLoader(build(rank), batch_size=2)))
-            results.append((rows, warned))
-        return results
+        accelerator = Accelerator(cpu=True, dataloader_config=config)
+        loaders = (accelerator.prepare(DataLoader(build(rank), batch_size=2)) for build in builds)
+        return list(map(numbers, loaders))
 
     ranks = zip(*results_of(run_ranks(read)), strict=True)
-    return [(sorted(one[0] + other[0]), [one[1], other[1]]) for one, other in ranks]
+    return [(sorted(one + other), [len(one), len(other)]) for one, other in ranks]
 
 
 def test_three_ways():
@@ -64,17 +67,53 @@ def test_three_ways():
 
 
 @pytest.mark.parametrize("dispatch", [None, False])
-def test_each_rank_is_told_once_how_many_rows_are_lost(dispatch):
-    for rows, warnings in prepare_each(SPLIT_TWICE, dispatch):
-        assert len(rows) == len(ROWS) / 2
-        assert [["50% of its rows" in each for each in warned] for warned in warnings] == [
-            [True]
-        ] * 2
+def test_each_row_comes_once_and_the_ranks_are_even(dispatch):
+    builds = [*SPLIT_TWICE, *SOUND]
+    assert prepare_each(builds, dispatch) == [(ROWS, [24, 24])] * len(builds)
 
 
 @pytest.mark.parametrize("dispatch", [None, False])
-def test_a_stream_that_is_split_once_is_not_reported(dispatch):
-    assert prepare_each(SOUND, dispatch) == [(ROWS, [[], []])] * len(SOUND)
+def test_a_shuffle_without_a_seed_and_held_out_rows(dispatch):
+    def held_out(rank):
+        base = source("generator", 4, first=-12, rows=15)
+        base.take(12)
+        return split(base.skip(12), rank)
+
+    builds = [
+        held_out,
+        *(lambda _, n=n: source("arrow", n, rows=48 // n).shuffle() for n in (1, 8)),
+    ]
+    assert prepare_each(builds, dispatch) == [(ROWS, [24, 24])] * len(builds)
+
+
+def test_the_jobs_own_stream_keeps_its_split_and_still_sets_the_epoch():
+    def read(rank):
+        stream = split(source("arrow", 4), rank)
+        loader = Accelerator(cpu=True).prepare(DataLoader(stream, batch_size=2))
+        own = numbers(stream)
+        stream.set_epoch(3)
+        return own, loader.dataset.epoch
+
+    (first, epoch), (second, _) = results_of(run_ranks(read))
+    assert (sorted(first + second), epoch) == (ROWS, 3)
+
+
+def test_a_loader_that_is_prepared_for_one_process_keeps_its_split():
+    def read(rank):
+        loader = DataLoader(split(source("arrow", 4), rank), batch_size=2)
+        return numbers(prepare_data_loader(loader, num_processes=1, process_index=0))
+
+    first, second = results_of(run_ranks(read))
+    assert sorted(first + second) == ROWS
+
+
+def test_a_split_that_cannot_be_undone_is_refused():
+    def prepare(rank):
+        stream = split_dataset_by_node(source("arrow", 3), rank, 3)
+        with pytest.raises(ValueError, match=r"parts \[0, 1\].*accelerate-split-twice"):
+            Accelerator(cpu=True).prepare(DataLoader(stream))
+
+    results_of(run_ranks(prepare))
 
 
 @pytest.mark.parametrize("dispatch", [None, False])
@@ -83,4 +122,4 @@ def test_a_split_that_only_shimkit_kept_gives_way_to_accelerates(dispatch):
     if RELEASE.release >= (5, 2):
         pytest.skip("this release keeps the split itself")
     builds = [mix_of_splits, lambda rank: Wrapped(mix_of_splits(rank).map())]
-    assert prepare_each(builds, dispatch) == [(ROWS, [[], []])] * 2
+    assert prepare_each(builds, dispatch) == [(ROWS, [24, 24])] * 2

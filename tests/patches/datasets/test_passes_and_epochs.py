@@ -107,16 +107,31 @@ def test_an_unread_iterator_disturbs_neither_a_running_pass_nor_its_state():
     assert before + list(rows) == before + pipeline.read(None, state)[0] == pipeline.reference()
 
 
-@pytest.mark.parametrize("consumer", ["loader", "loader-2"])
-def test_a_dead_checkpoint_warns_once(consumer, recwarn):
-    pipeline = Pipeline(consumer=consumer)
+def dead_checkpoint(pipeline):
+    """Return the batches delivered, and a state that counts them but holds position zero."""
     with switched(off=["all"]):
         # On 5.0.0 any save after a resume is dead; elsewhere, one made before the first batch.
-        _, dead = pipeline.read(2 if str(streams.RELEASE) == "5.0.0" else 0, pipeline.read(3)[1])
-    for _ in range(2):
-        pipeline.build().load_state_dict(dead)
-    (warning,) = [each for each in recwarn if each.category is shimkit.ShimkitWarning]
-    assert "Go back to one from before" in str(warning.message)
+        first, state = pipeline.read(3)
+        second, dead = pipeline.read(2 if str(streams.RELEASE) == "5.0.0" else 0, state)
+    return first + second, dead
+
+
+@pytest.mark.parametrize("consumer", ["loader", "loader-2"])
+def test_a_dead_checkpoint_is_revived_and_the_next_one_is_sound(consumer, caplog):
+    pipeline = Pipeline(consumer=consumer)
+    before, dead = dead_checkpoint(pipeline)
+    taken, state = pipeline.read(2, dead)
+    assert before + taken + pipeline.read(None, state)[0] == pipeline.reference()
+    assert caplog.text.count(f"its {len(before)} batches are read again") == 1
+
+
+def test_a_dead_checkpoint_counts_in_its_own_epoch_only():
+    first, second, third = (Pipeline(consumer="loader", epoch=epoch) for epoch in range(3))
+    stream = second.build()
+    before = plain(list(itertools.islice(stream, 4)))
+    dead = stream.state_dict() | {"dataset_state": second.build().dataset.state_dict()}
+    assert before + first.read(None, dead)[0] == second.reference()
+    assert third.read(None, dead)[0] == third.reference()
 
 
 @pytest.mark.parametrize("drop", [False, True])

@@ -8,7 +8,6 @@ from datasets.distributed import split_dataset_by_node
 from datasets.iterable_dataset import _BaseExamplesIterable
 
 from shimkit import ShimkitWarning
-from shimkit._streams.held_out import Cut
 from shimkit._streams.readers import streams_in
 from support.patches import switched
 from support.row_oracle import new_warnings, numbers, read_by_workers, source
@@ -128,9 +127,3 @@ def test_a_stream_is_found_in_a_shell_and_in_a_dataset_dict():
     stream = source("arrow", 2)
     assert streams_in(Shell(stream)) == [stream]
     assert streams_in(Shell(IterableDatasetDict(train=stream))) == [stream]
-
-
-def test_the_cuts_of_one_stream_share_their_record_of_its_shards():
-    stream = source("arrow", 4)
-    first, second = (Cut.of(stream.skip(n)._ex_iterable) for n in (1, 2))
-    assert first.shards is second.shards

@@ -1,0 +1,77 @@
+from typing import Any, TypedDict
+
+from shimkit._streams.checkpoint import KEEP_STATES, keep_marks, saved_marks
+from shimkit._streams.marks import PREFIX
+from shimkit._streams.pipeline import MODULE, State, since_oldest
+from shimkit._streams.readers import STATEFUL_LOADERS, stream_states_in, streams_in
+from shimkit._streams.side_table import SideTable
+from shimkit._streams.unseeded import draws_in, follow_new_seeds, set_seed, track_draws
+from shimkit.patching import Patch, Seen, Upstream
+
+PATCH = Patch(
+    "datasets-unseeded-resume",
+    topic="resume",
+    symptom="A shuffle without a seed resumes in another order of the shards, so it repeats some "
+    "rows and loses others.",
+    cause="The state holds a position in an order, and not the seed of that order.",
+    cure="Saves the seed that was drawn, and builds the shuffle again with it on loading.",
+    window=since_oldest(),
+)
+
+_KEY = f"{PREFIX}{PATCH.id}/0"
+# Finding them takes a walk over what may be 10,000 shards, and a worker saves after every batch.
+_seeds_of: SideTable[list[list[str]]] = SideTable(list)
+
+
+class SeedsMark(TypedDict):
+    seeds: list[str]  # Not numbers, which in a state count as a position.
+
+
+track_draws(PATCH)
+keep_marks(PATCH, lambda step: False, SeedsMark)
+
+
+@PATCH.wraps(MODULE, "IterableDataset.state_dict", inside=(PATCH.id,), outside=KEEP_STATES)
+def save_seeds(upstream: Upstream, self: Any) -> Any:
+    state, known = upstream(self), _seeds_of[self._ex_iterable]
+    if not known:
+        known.append([str(draw["seed"]) for draw in draws_in(self._ex_iterable)])
+    return state | {_KEY: SeedsMark(seeds=known[0])} if known[0] else state
+
+
+@PATCH.wraps(MODULE, "IterableDataset.load_state_dict", inside=(PATCH.id,))
+def load_seeds(upstream: Upstream, self: Any, state_dict: State) -> Any:
+    _take_seeds(self, (state_dict or {}).get(_KEY))
+    return upstream(self, state_dict)
+
+
+@PATCH.wraps(STATEFUL_LOADERS, "StatefulDataLoader.load_state_dict")
+def load_seeds_for_later_workers(upstream: Upstream, self: Any, state_dict: State) -> Any:
+    """Only the first pass's workers are given the state, and the next epoch needs the seeds too."""
+    if streams_in(self.dataset) == [self.dataset]:
+        for state in stream_states_in(state_dict)[:1]:
+            _take_seeds(self.dataset, saved_marks(state).get(_KEY))
+    return upstream(self, state_dict)
+
+
+def _take_seeds(dataset: Any, mark: Any) -> None:
+    draws = list(draws_in(dataset._ex_iterable)) if mark else []
+    if draws and len(draws) == len(mark["seeds"]):
+        for draw, seed in zip(draws, mark["seeds"], strict=True):
+            set_seed(draw, int(seed))
+        follow_new_seeds(dataset)
+
+
+@PATCH.reproducer
+def resume_without_a_seed() -> Seen:
+    import itertools
+
+    from shimkit._rigs.streams import ROWS, numbers, shimkit_warnings, source
+
+    first, resumed = (source(ROWS).shuffle(buffer_size=1) for _ in range(2))
+    whole = numbers(first)
+    numbers(itertools.islice(first, 5))
+    resumed.load_state_dict(first.state_dict())
+    with shimkit_warnings():
+        last = numbers(resumed)[-10:]
+    return Seen(last != whole[-10:], f"ends with rows {last[-3:]}, where {whole[-3:]} were due")
