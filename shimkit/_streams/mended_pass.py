@@ -15,7 +15,7 @@ from shimkit._core.patch import Patch, Upstream
 from shimkit._core.settings import warn_once
 from shimkit._streams.checkpoint import keep_marks
 from shimkit._streams.marks import PREFIX
-from shimkit._streams.pipeline import MODULE, State, at_start, flatten
+from shimkit._streams.pipeline import MODULE, State, at_start, flatten, worker_info
 from shimkit._streams.steps import PREPARE
 
 
@@ -26,6 +26,7 @@ class Pass:
         key = id(dataset)
         self._dataset = ref(dataset, lambda _: _newest.pop(key, None))
         _newest[key] = self
+        self.worker: Any = None  # torch's record of the worker, if it will take only its share.
         loaded = dataset._starting_state_dict
         self.loaded: State = loaded if loaded and loaded["epoch"] == dataset.epoch else {}
         self._mended_by = {patch for patch in _patches if _mark_key(patch) in self.loaded}
@@ -134,7 +135,8 @@ def track_passes(
 def _start_in_worker(upstream: Upstream, self: Any) -> Any:
     def row_chunks() -> Iterator[Iterable[Any]]:
         # A worker takes its share of the pipeline on the way to its first row.
-        with _start_of_pass(self):
+        with _start_of_pass(self) as this_pass:
+            this_pass.worker = worker_info()
             rows = upstream(self)
             first = list(itertools.islice(rows, 1))
         yield first

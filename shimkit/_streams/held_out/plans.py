@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from shimkit._core.patch import Upstream
 from shimkit._streams.held_out.layouts import Counting, countings, countings_in, path_of
 from shimkit._streams.held_out.pairs import Cut, Sharing, is_paired, retagged, tag_of
 from shimkit._streams.held_out.prefixes import Prefixes
@@ -35,11 +36,11 @@ class Plan(NamedTuple):
     turns: _Turns | None = None  # None: every row.
     leftovers: Callable[[bool], Iterable[_Item]] = lambda as_tables: ()
 
-    def start(self, step: Any) -> State:
-        """Set a step up for a pass, and return its state."""
+    def start(self, step: Any, init_state: Upstream) -> State:
+        """Set a step up for a pass, and return its state, which has the keys of upstream's."""
         step._interleaved = copy_nodes(self.input)  # Upstream's name for the input of one pass.
-        state = {"examples_iterable": step._interleaved._init_state_dict(), "type": "HeldOut"}
-        step._state_dict = state = state | {"rows_passed": 0, "leftovers_used": 0}
+        state: State = init_state(shallow_copy(step, ex_iterable=step._interleaved))
+        step._state_dict = state
         return state
 
     def item_chunks(self, step: Any, *, as_tables: bool) -> Iterator[Iterable[_Item]]:
@@ -49,16 +50,23 @@ class Plan(NamedTuple):
             items = sys.modules[MODULE]._convert_to_arrow(source, batch_size=1)
         else:
             items = source.iter_arrow() if as_tables else source
-        yield items if self.turns is None else _in_turn(items, self.turns, state, as_tables)
-        for item in itertools.islice(self.leftovers(as_tables), state["leftovers_used"], None):
-            state["leftovers_used"] += 1
+        # Upstream's one counter: here, of the rows that were dealt, or of the leftovers used.
+        counter = next(key for key in ("skipped", "taken", "num_taken") if key in state)
+        if self.turns is not None:
+            yield _in_turn(items, self.turns, state, counter, as_tables)
+            return
+        yield items
+        for item in itertools.islice(self.leftovers(as_tables), state[counter], None):
+            state[counter] += 1
             yield (item,)
 
 
-def _in_turn(items: Iterable[_Item], turns: _Turns, state: State, as_tables: bool) -> Any:
+def _in_turn(
+    items: Iterable[_Item], turns: _Turns, state: State, counter: str, as_tables: bool
+) -> Iterator[_Item]:
     for key, item in items:
-        first = state["rows_passed"]
-        state["rows_passed"] = end = first + (len(item) if as_tables else 1)
+        first = state[counter]
+        state[counter] = end = first + (len(item) if as_tables else 1)
         ours = [i - first for i in range(first, end) if any(i % n in turns[n] for n in turns)]
         if ours:
             yield key, item.take(ours) if as_tables else item

@@ -44,7 +44,7 @@ def can_be_divided(step: Any, *, is_mixed: bool = False) -> bool:
     """Say whether a stream may be read as its prefixes, and apart from that as the rest."""
     name = type(step).__name__
     if reader_name(step):
-        return type(step).__module__ == MODULE
+        return name.removeprefix("ShuffledDataSources").removeprefix("Arrow") == "ExamplesIterable"
     is_known = name in _DIVISIBLE or (name == SKIP and not is_mixed)
     if name == "CyclingMultiSourcesExamplesIterable":
         is_known = step.stopping_strategy == "all_exhausted_without_replacement"

@@ -89,19 +89,23 @@ def note_lone_half(reading: Reading) -> None:
 
 
 def hold_rows_out(make_pipeline: Callable[[], Any], this_pass: Pass) -> Any:
-    dataset, root, worker = this_pass.dataset, this_pass.dataset._ex_iterable, worker_info()
+    dataset, root, worker = this_pass.dataset, this_pass.dataset._ex_iterable, this_pass.worker
     is_being_built = not hasattr(dataset, "_state_dict")
     if is_being_built or not any(map(is_paired, steps(root))):
         return make_pipeline()
+    if worker and this_pass.loaded and at_start(this_pass.loaded):
+        this_pass.start_over()  # It has the shape of the whole pipeline, and not of this share.
     layout = Layout.of(dataset, dataset.epoch, worker.num_workers if worker else 0)
     plans = make_plans(countings(layout, worker=worker.id if worker else None), dataset.epoch)
     if not (plans and this_pass.may_mend(PATCH)):
         return make_pipeline()
+    state = dataset._starting_state_dict
     try:
         dataset._ex_iterable = with_plans(root, plans)
+        dataset._starting_state_dict = None if worker else state  # A worker loads it later.
         return make_pipeline()
     finally:
-        dataset._ex_iterable = root
+        dataset._ex_iterable, dataset._starting_state_dict = root, state
 
 
 before_reading(PATCH, note_lone_half)
@@ -111,7 +115,7 @@ track_passes(PATCH, is_paired, hold_rows_out, outside=("datasets-later-epochs",)
 @PATCH.wraps(MODULE, f"{SKIP}._init_state_dict")
 @PATCH.wraps(MODULE, f"{TAKE}._init_state_dict")
 def start_plan(upstream: Upstream, self: Any) -> Any:
-    return plan.start(self) if (plan := plan_of(self)) else upstream(self)
+    return plan.start(self, upstream) if (plan := plan_of(self)) else upstream(self)
 
 
 @PATCH.wraps(MODULE, f"{SKIP}.__iter__")

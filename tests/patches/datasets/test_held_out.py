@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from shimkit import ShimkitWarning
+from shimkit._rigs.streams import generated
 from shimkit._streams.held_out import pairs
 from shimkit._verify.oracles import read_with_resumes
 from support import streams
@@ -156,13 +157,14 @@ def test_ranks_that_call_shard_stay_even():
         assert len(set(map(len, shares))) == 1
 
 
-def test_each_reader_of_the_skip_reads_little_but_its_own_shards():
+@pytest.mark.parametrize("how", [{"ranks": 4}, {"ranks": 2, "workers": 2, "epoch": 1}], ids=str)
+def test_each_reader_of_the_skip_reads_little_but_its_own_shards(how):
     calls = Counter()
     rows = source("generator", 4, rows=500).map(lambda row: calls.update("x") or {})
     _, train = halves(shuffled(rows), 10)
     if train.num_shards == 1:  # On 5.0, a shuffle makes one shard of up to ten.
         _, train = halves(rows.shuffle(seed=3, buffer_size=6, max_buffer_input_shards=1), 10)
-    assert len(read(train, ranks=2, workers=2)) == 1990
+    assert len(read(train, **how)) == 1990
     assert calls["x"] < 2200
 
 
@@ -249,27 +251,39 @@ def test_real_workers_resume_the_skip():
     assert sorted(before + numbers(resumed)) == sorted(numbers(BASES["parquet"]())[20:])
 
 
-def on_rank_0():
-    return split_dataset_by_node(halves(BASES["generator"](), 8)[1], 0, 2)
+def test_a_worker_that_reads_batches_gets_the_whole_skip():
+    """`iter()` does not share a stream out."""
+    validation, train = halves(BASES["shuffled"](), 9)
+    train.set_epoch(1)
+    with in_worker(1, 2):
+        rows = numbers(train.iter(batch_size=4))
+    assert sorted(numbers(validation) + rows) == list(range(48))
+
+
+def on_rank_0(half=1):
+    return split_dataset_by_node(halves(generated(48, shards=4), 8)[half], 0, 2)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_distributed_checkpoint():
-    first, resumed = on_rank_0(), on_rank_0()
-    before = numbers(itertools.islice(first, 5))
+@pytest.mark.parametrize("half", [0, 1])
+def test_a_distributed_checkpoint(half):
+    first, resumed = on_rank_0(half), on_rank_0(half)
+    before = numbers(itertools.islice(first, 2))
     dcp.save({"data": first}, checkpoint_id="saved", no_dist=True)
     dcp.load({"data": resumed}, checkpoint_id="saved", no_dist=True)
-    assert before + numbers(resumed) == numbers(on_rank_0())
+    assert before + numbers(resumed) == numbers(on_rank_0(half))
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_an_old_checkpoint_finishes_its_epoch_as_it_was():
     with only([]):
         first = on_rank_0()
         rows = iter(first)
         next(rows)
-        state, rest = first.state_dict(), numbers(rows)
+        dcp.save({"data": first}, checkpoint_id="saved", no_dist=True)
+        rest = numbers(rows)
     resumed = on_rank_0()
-    resumed.load_state_dict(state)
+    dcp.load({"data": resumed}, checkpoint_id="saved", no_dist=True)
     with pytest.warns(ShimkitWarning, match=PATCH):
         assert numbers(resumed) == rest
     assert numbers(resumed) == numbers(on_rank_0()) != rest
