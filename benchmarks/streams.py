@@ -1,4 +1,4 @@
-"""What the datasets patches cost on the installed release. `--shards` runs only that part."""
+"""What the datasets patches cost on the installed release. `--shards`, `--shuffles`: one part."""
 
 import collections
 import functools
@@ -18,7 +18,6 @@ from measure import Cost, Median, cpu_time, defaults, process_cost, ratio, repor
 BUFFER, SHARD = 1000, 1000
 ROWS_IN_A_SMALL_SHARD, SLICE = 10, 2500
 LINEAR = {"map": ((4, 6, 0), (4, 8, 4)), "filter": ((4, 8, 3), (5, 0, 0))}
-EXACT = f"{defaults()},datasets-exact-shuffle"
 
 
 def generate(shards: list[int]) -> Iterator[dict[str, Any]]:
@@ -50,7 +49,9 @@ STEPS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "batched map": (lambda stream: stream.map(dict, batched=True), ">= 0.98"),
     "map": (lambda stream: stream.map(dict), ""),
     "filter": (lambda stream: stream.filter(bool), ""),
-    "exact shuffle": (lambda stream: stream.shuffle(seed=0, buffer_size=BUFFER), ">= 0.9"),
+} | {
+    f"shuffle of {size:,}": (lambda stream, n=size: stream.shuffle(seed=0, buffer_size=n), ">= 0.9")
+    for size in (1, 30, BUFFER, 30 * BUFFER)
 }
 
 
@@ -63,7 +64,7 @@ def speed(source: str, step: str) -> None:
 
     # Pipelines differ a hundredfold in speed: give each run about a fifth of a second.
     rows = SHARD * min(max(round(0.2 * 3 / cost(3 * SHARD)), 3), 100)
-    costs = switching(EXACT if "shuffle" in step else defaults(), lambda: cost(rows))
+    costs = switching(defaults(), lambda: cost(rows))
     report(f"Rows per second: {source}, {step}", ratio(costs[1], costs[0], rounds=31), goal)
 
 
@@ -132,9 +133,9 @@ def main() -> None:
         speed(source, step)
     all_shard_counts()
 
-    peaks = [process_cost([sys.executable, __file__, each], "memory") for each in (EXACT, "")]
+    peaks = [process_cost([sys.executable, __file__, each], "memory") for each in (defaults(), "")]
     report("Peak memory: exact shuffle", ratio(peaks[0], peaks[1], 3), "<= 1.1")
-    shimkit.enable(EXACT)
+    shimkit.enable(defaults())
     for position in (30_000, 300_000):
         resume(position)
 
@@ -147,6 +148,11 @@ def shuffle_once(patches: str) -> None:
 if __name__ == "__main__":
     if sys.argv[1:] == ["--shards"]:
         all_shard_counts()
+    elif sys.argv[1:] == ["--shuffles"]:
+        for source, step in itertools.product(
+            SOURCES, (each for each in STEPS if "shuffle" in each)
+        ):
+            speed(source, step)
     elif sys.argv[1:]:
         shuffle_once(sys.argv[1])
     else:

@@ -180,13 +180,13 @@ def _applies(entry: _Entry, state: State) -> bool:
     if not _is_usable(entry["key"], entry["mark"]):
         return False
     if "position" in entry and entry["position"] != _checksum(_follow(state, entry["path"])):
-        report_edited_position()
+        report_edited_position(entry["key"].split("/")[1])
         return False
     return True
 
 
-def report_edited_position() -> None:
-    _logger.warning("the position in this checkpoint was edited: going on from the edited one")
+def report_edited_position(patch_id: str) -> None:
+    _logger.warning("%s: the position in this checkpoint was edited: going on from it", patch_id)
 
 
 def _read_inner_marks(fields: State) -> State:

@@ -90,7 +90,7 @@ def _rows(patch_id: str, upstream: Upstream, formatter: Any) -> Iterator[Iterabl
         cursor.rewind_input(loaded["input"])
         next(itertools.islice(rows, loaded["rows"], loaded["rows"]), None)
         if cursor.has_missed(position):
-            report_edited_position()
+            report_edited_position(patch_id)
             cursor = _TableCursor(patch_id, formatter)
             rows = cursor.start(upstream)
             cursor.rewind_input(position)

@@ -9,6 +9,7 @@ from shimkit._streams.pipeline import MODULE, State, is_a, worker_info
 from shimkit._streams.steps import PREPARE
 
 STATEFUL_LOADERS = "torchdata.stateful_dataloader.stateful_dataloader"
+LOST_POSITION = "shimkit/datasets-state-in-workers/0"
 _WRAPPERS_DEEP = 4
 
 
@@ -35,6 +36,13 @@ def streams_in(dataset: Any, depth: int = _WRAPPERS_DEEP) -> list[Any]:
         elif is_a(next(iter(items), None), "IterableDataset"):  # And not a million rows.
             held.extend(items)
     return [stream for each in held for stream in streams_in(each, depth - 1)]
+
+
+def drop_lost_positions(dataset: Any) -> None:
+    """Forget loaded states that were saved behind workers, for a job that finds its own place."""
+    for stream in streams_in(dataset):
+        if LOST_POSITION in (stream._starting_state_dict or ()):
+            stream._starting_state_dict = None
 
 
 def stream_states_in(loader_state: Any) -> list[State]:

@@ -43,6 +43,7 @@ class _Origin(TypedDict):
 
 # By the id of a draw. Every stream that is derived from that step follows, before its next pass.
 _new_seeds: dict[int, int] = {}
+_shared_draws: set[int] = set()  # The ids of those whose seed is for all ranks.
 _draws_in_worker = itertools.count()
 
 
@@ -56,8 +57,14 @@ def draws_in(root: Any) -> Iterator[Draw]:
         waiting += [origin["input"]] if origin and origin["method"] else inputs(step)
 
 
-def set_seed(draw: Draw, seed: int) -> None:
+def set_seed(draw: Draw, seed: int, *, for_all_ranks: bool = True) -> None:
     _new_seeds[draw["id"]], draw["process_id"] = seed, 0
+    if for_all_ranks:
+        _shared_draws.add(draw["id"])
+
+
+def is_shared(draw: Draw) -> bool:
+    return draw["id"] in _shared_draws
 
 
 def is_private(draw: Draw) -> bool:
@@ -129,6 +136,8 @@ def _shuffle(
     if seed is None and generator is None:
         draw = _draw("shuffle", reorders_shards=_would_reorder_shards(self))
         generator = _generator(draw["seed"])
+        # Up to 4.5.0, upstream refuses to split a shuffle that was not given a number.
+        seed = draw["seed"] if is_applied("datasets-unseeded-split") else None
     return _with_origin(upstream, self, "shuffle", (seed, generator, *args), kwargs, draw)
 
 

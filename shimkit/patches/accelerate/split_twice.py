@@ -1,10 +1,10 @@
 import copy
-import datetime
-import itertools
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shimkit._streams.job import Job, this_job
+from shimkit._streams.mended_pass import Pass, track_passes
 from shimkit._streams.pipeline import shallow_copy
 from shimkit._streams.readers import streams_in
 from shimkit.patching import Patch, Seen, Upstream, Window
@@ -24,9 +24,9 @@ PATCH = Patch(
 
 # These take back a split that they have kept themselves, with what they changed for it.
 _KEEP_SPLITS = ("datasets-concatenation-split", "datasets-interleaving-split")
+# Plain data on upstream's record of what is left of the split, which every derived dataset copies.
+_DROPPED = "dropped_by_shimkit"
 _PARAMETERS = ("device", "num_processes", "process_index", "split_batches", "put_on_device")
-_PATIENCE = datetime.timedelta(seconds=60)  # Only a loader that some ranks never prepare needs it.
-_splits_prepared = itertools.count()
 
 
 class _Split(NamedTuple):
@@ -43,15 +43,32 @@ def drop_first_split(upstream: Upstream, dataloader: Any, *args: Any, **kwargs: 
     )
     for stream in streams if streams and _will_share_out(options) else ():
         split = _Split(stream._distributed.rank, stream._distributed.world_size)
-        if (kept := _between_jobs(split)) == split:
+        if hasattr(stream._distributed, _DROPPED) or (kept := _between_jobs(split)) == split:
             continue
         if stream is dataset:  # The job may go on reading its own. set_epoch() reaches both.
             dataloader = copy.copy(dataloader)
             vars(dataloader)["dataset"] = stream = shallow_copy(stream)
         between_jobs = shallow_copy(stream._distributed, rank=kept.part, world_size=kept.parts)
-        stream._distributed = between_jobs if kept.parts > 1 else None
+        setattr(between_jobs, _DROPPED, tuple(split))
+        stream._distributed = between_jobs
         stream._prepare_ex_iterable_for_iteration()  # For a state of the new shape.
     return upstream(dataloader, *args, **kwargs)
+
+
+def finish_an_old_epoch(make_pipeline: Callable[[], Any], this_pass: Pass) -> Any:
+    """A position that was saved under both splits would mean other rows under one."""
+    dataset, kept = this_pass.dataset, this_pass.dataset._distributed
+    if not hasattr(kept, _DROPPED) or this_pass.may_mend(PATCH):
+        return make_pipeline()
+    part, parts = getattr(kept, _DROPPED)
+    try:
+        dataset._distributed = shallow_copy(kept, rank=part, world_size=parts)
+        return make_pipeline()
+    finally:
+        dataset._distributed = kept
+
+
+track_passes(PATCH, lambda step: False, finish_an_old_epoch)
 
 
 def _will_share_out(options: dict[str, Any]) -> bool:
@@ -77,15 +94,8 @@ def _between_jobs(split: _Split) -> _Split:
 
 
 def _parts_of_this_job(split: _Split) -> set[int]:
-    if job := this_job():
-        name = f"shimkit/split/{next(_splits_prepared)}"
-        keys = [f"{name}/{rank}" for rank in range(job.world_size)]
-        job.store.set(keys[job.rank], str(split.part))
-        try:
-            job.store.wait(keys, _PATIENCE)
-            return set(map(int, job.store.multi_get(keys)))
-        except RuntimeError:
-            pass
+    if (job := this_job()) and (parts := job.gather("split", split.part)):
+        return parts
     # Without word from the others, go by whether the split looks like one by rank.
     job = Job(None, _state().process_index, _state().num_processes)
     return set(range(split.parts)) if job.has_part(*split) else {split.part}

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from shimkit._core.registry import is_applied
+from shimkit._streams.job import this_job
 from shimkit._streams.mended_pass import Pass, mark_state, track_passes
 from shimkit._streams.pipeline import MODULE, shallow_copy
 from shimkit._streams.readers import streams_in
@@ -21,8 +23,8 @@ _KEPT_BY = "kept_by_shimkit"
 _AFTER_KEPT_SPLIT = ""
 _UNLIKE_SPLITS = (
     "Streams that are not all split by node in the same way are being mixed. datasets drops their "
-    "splits, so every rank reads all rows of all of them. Mix the unsplit streams, and then: "
-    "mixed = split_dataset_by_node(mixed, rank, world_size)"
+    "splits, and {} cannot keep them, so every rank reads all rows of all of them. Mix the "
+    "unsplit streams, and then: mixed = split_dataset_by_node(mixed, rank, world_size)"
 )
 
 
@@ -31,7 +33,7 @@ def with_split_of(inputs: list[Any], mixed: Any, patch: Patch) -> Any:
     if mixed._distributed or not any(split and split.world_size > 1 for split in splits):
         return mixed
     if any(split != splits[0] for split in splits):
-        warn_once(_UNLIKE_SPLITS)
+        warn_once(_UNLIKE_SPLITS.format(patch.id), key=_UNLIKE_SPLITS)
         return mixed
     fields = {name: value for name, value in vars(splits[0]).items() if name != _KEPT_BY}
     mixed = sys.modules[MODULE]._split_by_node_iterable_dataset(mixed, **fields)
@@ -62,7 +64,7 @@ def keep_split(patch: Patch) -> None:
     patch.wraps(MODULE, "IterableDataset.take")(_skip_or_take)
     patch.wraps(MODULE, "IterableDataset.repeat")(_repeat)
     patch.wraps(MODULE, "IterableDataset.shuffle")(_shuffle)
-    patch.wraps(MODULE, "IterableDataset.shard")(_shard)
+    patch.wraps(MODULE, "IterableDataset.shard", outside=("datasets-unseeded-split",))(_shard)
     patch.wraps("accelerate.data_loader", "prepare_data_loader")(_prepare_data_loader)
 
 
@@ -89,7 +91,7 @@ def _interleave(upstream: Upstream, datasets: Any, *args: Any, **kwargs: Any) ->
 def _inputs_to_mix(inputs: list[Any]) -> list[Any]:
     """From 4.6.0 on, an interleaving refuses inputs whose splits differ."""
     if any(map(_kept_by, inputs)) and any(i._distributed != inputs[0]._distributed for i in inputs):
-        warn_once(_UNLIKE_SPLITS)
+        warn_once(_UNLIKE_SPLITS.format(max(map(_kept_by, inputs))), key=_UNLIKE_SPLITS)
         return list(map(_without_kept_split, inputs))
     return inputs
 
@@ -105,28 +107,42 @@ def _repeat(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
     if _kept_by(self) and "num_shards" not in vars(sys.modules[MODULE].RepeatExamplesIterable):
         warn_once(
             "A mix of streams that were split by node is repeated. Before datasets 4.0.0 that "
-            "cannot be split, so every rank reads every row. Loop over the mix instead."
+            f"cannot be split, so {_kept_by(self)} drops the split, and every rank reads every "
+            "row. Loop over the mix instead."
         )
         self = _without_kept_split(self)
     return upstream(self, *args, **kwargs)
 
 
-def _shuffle(upstream: Upstream, self: Any, seed: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if seed is None and _kept_by(self) and hasattr(self, "_shuffling"):  # Or upstream would raise.
+def _shuffle(
+    upstream: Upstream,
+    self: Any,
+    seed: Any = None,
+    generator: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    gets_a_seed = seed is not None or (generator is None and is_applied("datasets-unseeded-split"))
+    if not gets_a_seed and _kept_by(self) and hasattr(self, "_shuffling"):  # Upstream would raise.
         warn_once(
-            "A mix of streams that were split by node is shuffled without a seed. That cannot be "
-            "split, so every rank reads every row. Use: mixed = mixed.shuffle(seed=42)"
+            "A mix of streams that were split by node is shuffled without seed=. Before datasets "
+            f"4.6.0 that cannot be split, so {_kept_by(self)} drops the split, and every rank "
+            "reads every row. Use: mixed = mixed.shuffle(seed=42)"
         )
         self = _without_kept_split(self)
-    return upstream(self, seed, *args, **kwargs)
+    return upstream(self, seed, generator, *args, **kwargs)
 
 
 def _shard(
     upstream: Upstream, self: Any, num_shards: int, index: int, *args: Any, **kwargs: Any
 ) -> Any:
     """This may be a second split by rank, or the choice of some part of the data."""
-    split = self._distributed
-    if _kept_by(self) and (num_shards, index) == (split.world_size, split.rank):
+    split, job = self._distributed, this_job()
+    may_be_by_rank = _kept_by(self) and num_shards == split.world_size
+    indices = job.gather("shard", index) if job and may_be_by_rank else None
+    if indices and len(indices) > 1:
+        self = _without_kept_split(self)
+    elif may_be_by_rank and not indices and index == split.rank:
         warn_once(
             f"shard({num_shards}, {index}) is called on a mix of streams that were split by node, "
             f"and {_kept_by(self)} has kept that split. If each rank passes its own number here, "

@@ -16,6 +16,7 @@ from shimkit._streams.pipeline import (
     source_states,
     worker_info,
 )
+from shimkit._streams.readers import streams_in
 from shimkit._streams.side_table import SideTable
 from shimkit.patching import Patch, Seen, Upstream
 
@@ -40,6 +41,7 @@ class _Passes:
         self.iterators: list[weakref.ref[Any]] = []
         self.has_pass_started_since_newest = False
         self.is_newest_a_loaders = False
+        self.is_awaited = False  # By a loader that has begun a pass of its own.
         self.is_starting = False
         self.started_in_process = 0
         self.position_at_load: tuple[State, str] | None = None
@@ -67,10 +69,13 @@ def note_iterator(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> A
 
 
 @PATCH.wraps("torch.utils.data._utils.fetch", "_IterableDatasetFetcher.__init__")
-def note_loader(upstream: Upstream, *args: Any, **kwargs: Any) -> Any:
+def note_loader(upstream: Upstream, self: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+    # A wrapper may ask for its iterator only later. Of several streams, some may stay as they are.
+    if len(streams := streams_in(dataset)) == 1:
+        _passes[streams[0]].is_awaited = True
     token = _is_loader_starting.set(True)
     try:
-        return upstream(*args, **kwargs)
+        return upstream(self, dataset, *args, **kwargs)
     finally:
         _is_loader_starting.reset(token)
 
@@ -84,7 +89,7 @@ def note_start_of_pass(upstream: Upstream, self: Any, *args: Any, **kwargs: Any)
     passes.is_starting = True
     pipeline = upstream(self, *args, **kwargs)
     passes.has_pass_started_since_newest, passes.started_in_process = True, os.getpid()
-    passes.is_starting = False
+    passes.is_starting = passes.is_awaited = False
     return pipeline
 
 
@@ -123,7 +128,7 @@ def _is_before_a_pass(dataset: Any, passes: _Passes) -> bool:
         # The position is the parent's. A wrapper may go on with the parent's pass.
         return not is_under_way or (is_unread and passes.is_newest_a_loaders)
     if is_under_way or not is_unread:
-        return False
+        return passes.is_awaited and not is_under_way
     # After a pass that was left in the middle, a spare iterator does not mean starting over.
     last = dataset._state_dict
     offsets = [source["shard_example_idx"] for source in source_states(last)]

@@ -3,9 +3,13 @@ from collections.abc import Callable
 from typing import Any, TypedDict
 
 from shimkit._streams.checkpoint import KEEP_STATES, keep_marks
-from shimkit._streams.marks import PREFIX
 from shimkit._streams.pipeline import MODULE, State, at_start, since_oldest, worker_info
-from shimkit._streams.readers import STATEFUL_LOADERS, streams_in
+from shimkit._streams.readers import (
+    LOST_POSITION,
+    STATEFUL_LOADERS,
+    drop_lost_positions,
+    streams_in,
+)
 from shimkit._streams.side_table import SideTable
 from shimkit.patching import Patch, Seen, Upstream, warn_once
 
@@ -21,7 +25,6 @@ PATCH = Patch(
     needs=("torch",),
 )
 
-_KEY = f"{PREFIX}{PATCH.id}/0"
 _LOADERS = "torch.utils.data.dataloader"
 _REMEDY = (
     "Use torchdata's StatefulDataLoader in place of DataLoader, and save and load the loader's "
@@ -55,15 +58,21 @@ keep_marks(PATCH, lambda step: False, LostPosition)
 @PATCH.wraps(_LOADERS, "_BaseDataLoaderIter.__init__")
 def start_loading(upstream: Upstream, self: Any, loader: Any) -> Any:
     streams = streams_in(loader.dataset)
-    for stream in streams:
-        if getattr(loader, "next_iter_state", None):  # The loader has a state of its own.
-            if _KEY in (stream._starting_state_dict or ()):
-                stream._starting_state_dict = None
-        else:
+    if getattr(loader, "next_iter_state", None):  # The loader has a state of its own.
+        drop_lost_positions(loader.dataset)
+    elif streams:
+        self._shutdown = True  # For the destructor, if this raises. Workers have not started.
+        for stream in streams:
             _refuse_unusable_state(stream, loader.num_workers)
     if streams and loader.num_workers:
         _streams_of[self].extend(streams)
     return upstream(self, loader)
+
+
+@PATCH.wraps("accelerate.data_loader", "skip_first_batches")
+def let_the_job_skip(upstream: Upstream, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    drop_lost_positions(getattr(dataloader, "dataset", None))
+    return upstream(dataloader, *args, **kwargs)
 
 
 @PATCH.wraps(_LOADERS, "_MultiProcessingDataLoaderIter._next_data")
@@ -101,12 +110,12 @@ def mark_lost_position(upstream: Upstream, self: Any) -> Any:
             "This stream is being read by DataLoader workers, so its state_dict() does not hold "
             f"their position, and {PATCH.id} will refuse to resume this epoch from it. {_REMEDY}"
         )
-    return state | {_KEY: LostPosition(batches=progress.batches, epoch=progress.epoch)}
+    return state | {LOST_POSITION: LostPosition(batches=progress.batches, epoch=progress.epoch)}
 
 
 def _refuse_unusable_state(stream: Any, workers: int) -> None:
     state: State = stream._starting_state_dict or {}
-    if (lost := state.get(_KEY)) and lost["epoch"] >= stream.epoch:
+    if (lost := state.get(LOST_POSITION)) and lost["epoch"] >= stream.epoch:
         raise ValueError(
             f"The stream's loaded state was saved while DataLoader workers were {lost['batches']} "
             f"batches into epoch {lost['epoch']}, and does not hold their position, so {PATCH.id} "

@@ -1,11 +1,20 @@
 from typing import Any, TypedDict
 
 from shimkit._streams.checkpoint import KEEP_STATES, keep_marks, saved_marks
+from shimkit._streams.job import this_rank
 from shimkit._streams.marks import PREFIX
 from shimkit._streams.pipeline import MODULE, State, since_oldest
 from shimkit._streams.readers import STATEFUL_LOADERS, stream_states_in, streams_in
 from shimkit._streams.side_table import SideTable
-from shimkit._streams.unseeded import draws_in, follow_new_seeds, set_seed, track_draws
+from shimkit._streams.unseeded import (
+    Draw,
+    draws_in,
+    follow_new_seeds,
+    is_private,
+    is_shared,
+    set_seed,
+    track_draws,
+)
 from shimkit.patching import Patch, Seen, Upstream
 
 PATCH = Patch(
@@ -20,11 +29,12 @@ PATCH = Patch(
 
 _KEY = f"{PREFIX}{PATCH.id}/0"
 # Finding them takes a walk over what may be 10,000 shards, and a worker saves after every batch.
-_seeds_of: SideTable[list[list[str]]] = SideTable(list)
+_draws_of: SideTable[list[list[Draw]]] = SideTable(list)
 
 
 class SeedsMark(TypedDict):
     seeds: list[str]  # Not numbers, which in a state count as a position.
+    rank: str  # Whose seeds these are, or nothing if they are those of all ranks.
 
 
 track_draws(PATCH)
@@ -33,10 +43,13 @@ keep_marks(PATCH, lambda step: False, SeedsMark)
 
 @PATCH.wraps(MODULE, "IterableDataset.state_dict", inside=(PATCH.id,), outside=KEEP_STATES)
 def save_seeds(upstream: Upstream, self: Any) -> Any:
-    state, known = upstream(self), _seeds_of[self._ex_iterable]
+    state, known = upstream(self), _draws_of[self._ex_iterable]
     if not known:
-        known.append([str(draw["seed"]) for draw in draws_in(self._ex_iterable)])
-    return state | {_KEY: SeedsMark(seeds=known[0])} if known[0] else state
+        known.append(list(draws_in(self._ex_iterable)))
+    if not (draws := known[0]):
+        return state
+    rank = "" if self._distributed or any(map(is_shared, draws)) else str(this_rank())
+    return state | {_KEY: SeedsMark(seeds=[str(draw["seed"]) for draw in draws], rank=rank)}
 
 
 @PATCH.wraps(MODULE, "IterableDataset.load_state_dict", inside=(PATCH.id,))
@@ -56,10 +69,14 @@ def load_seeds_for_later_workers(upstream: Upstream, self: Any, state_dict: Stat
 
 def _take_seeds(dataset: Any, mark: Any) -> None:
     draws = list(draws_in(dataset._ex_iterable)) if mark else []
-    if draws and len(draws) == len(mark["seeds"]):
-        for draw, seed in zip(draws, mark["seeds"], strict=True):
-            set_seed(draw, int(seed))
-        follow_new_seeds(dataset)
+    if not draws or len(draws) != len(mark["seeds"]):
+        return
+    # Ranks that each read an order of their own may all load rank 0's state, and must stay apart.
+    if mark["rank"] not in ("", str(this_rank())) and any(map(is_private, draws)):
+        return
+    for draw, seed in zip(draws, mark["seeds"], strict=True):
+        set_seed(draw, int(seed), for_all_ranks=not mark["rank"])
+    follow_new_seeds(dataset)
 
 
 @PATCH.reproducer

@@ -20,8 +20,8 @@ PATCH = Patch(
     topic="rows",
     symptom="Under split_dataset_by_node, a shuffle or a random interleaving without a seed gives "
     "some rows to several ranks, and others to none.",
-    cause="Each rank takes its part of a different order. Only up to 4.5.0 does upstream refuse "
-    "that, and only for a shuffle that is not inside a mix.",
+    cause="Each rank takes its part of a different order. Up to 4.5.0, upstream refuses that, "
+    "unless the shuffle is inside a mix.",
     cure="Gives all ranks the seed that the first has drawn, through the process group's store and "
     "without a collective. Raises where there is no process group.",
     window=since_oldest(),
@@ -34,15 +34,14 @@ track_draws(PATCH)
 def _agree(dataset: Any) -> list[Draw]:
     """Share the seeds on which the node split depends, and return those that could not be."""
     split, root = dataset._distributed, dataset._ex_iterable
-    # Up to 4.5.0, the last shuffle's seed is for all steps, and upstream insists on one.
-    if not (split and split.world_size > 1) or getattr(dataset, "_shuffling", None):
-        return []
-    draws = list(filter(is_private, draws_in(root)))
+    draws = list(filter(is_private, draws_in(root))) if split and split.world_size > 1 else []
     if not draws:
         return []
-    # Ranks that take turns at the rows depend on each generator that a later seed has not replaced.
-    takes_turns = dataset.num_shards == root.num_shards
-    in_use = set(map(random_state, steps(root))) if takes_turns else set()
+    if shuffling := getattr(dataset, "_shuffling", None):
+        in_use = {random_state(shuffling)}  # Up to 4.5.0, the last shuffle's is for all steps.
+    else:  # Ranks that take turns at the rows depend on each generator that is still there.
+        takes_turns = dataset.num_shards == root.num_shards
+        in_use = set(map(random_state, steps(root))) if takes_turns else set()
     draws = [each for each in draws if each["reorders_shards"] or state_of(each["seed"]) in in_use]
     failed = [each for each in draws if not share_seed(each, dataset, split.rank, split.world_size)]
     if follow_new_seeds(dataset) and dataset._starting_state_dict is None:

@@ -2,14 +2,14 @@
 
 import pytest
 from accelerate import Accelerator, DataLoaderConfiguration
-from accelerate.data_loader import prepare_data_loader
+from accelerate.data_loader import prepare_data_loader, skip_first_batches
 from datasets import concatenate_datasets
 from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader, IterableDataset
 
 from shimkit._rigs.ranks import results_of, run_ranks
-from support.patches import assert_three_ways
-from support.row_oracle import numbers, source
+from support.patches import assert_three_ways, switched
+from support.row_oracle import new_warnings, numbers, source
 from support.streams import RELEASE
 
 ROWS = list(range(48))
@@ -123,3 +123,35 @@ def test_a_split_that_only_shimkit_kept_gives_way_to_accelerates(dispatch):
         pytest.skip("this release keeps the split itself")
     builds = [mix_of_splits, lambda rank: Wrapped(mix_of_splits(rank).map())]
     assert prepare_each(builds, dispatch) == [(ROWS, [24, 24])] * 2
+
+
+@pytest.mark.parametrize("dispatch", [None, False])
+@pytest.mark.parametrize("shards", [3, 8])
+def test_a_checkpoint_finishes_its_epoch_as_it_was_saved(dispatch, shards):
+    def prepared(rank):
+        config = DataLoaderConfiguration(dispatch_batches=dispatch)
+        stream = split(source("generator", shards, rows=48 // shards), rank)
+        loader = Accelerator(cpu=True, dataloader_config=config).prepare(DataLoader(stream))
+        return loader.dataset
+
+    def resume(rank):
+        for off in (["accelerate-split-twice"], []):
+            with switched(off=off):
+                rows = iter(first := prepared(rank))
+                next(rows)
+                state, rest = first.state_dict(), numbers(rows)
+            (resumed := prepared(rank)).load_state_dict(state)
+            with new_warnings() as warned:
+                assert numbers(resumed) == rest
+            assert ["accelerate-split-twice" in each for each in warned] == [True] * len(off)
+
+    results_of(run_ranks(resume))
+
+
+def test_a_job_that_skips_its_batches_may_load_a_state_from_behind_workers():
+    first, resumed = (DataLoader(source("arrow", 4), num_workers=2) for _ in range(2))
+    rows = iter(first)
+    next(rows)
+    with new_warnings():
+        resumed.dataset.load_state_dict(first.dataset.state_dict())
+    assert numbers(skip_first_batches(resumed, 1)) == numbers(rows)

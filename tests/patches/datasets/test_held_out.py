@@ -19,7 +19,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from shimkit import ShimkitWarning
 from shimkit._rigs.streams import generated
-from shimkit._streams.held_out import pairs
 from shimkit._verify.oracles import read_with_resumes
 from support import streams
 from support.oracle import only, through_a_file
@@ -27,13 +26,6 @@ from support.patches import switched
 from support.row_oracle import in_worker, numbers, read_by_workers, source
 
 PATCH = "datasets-held-out-leak"
-
-
-@pytest.fixture(autouse=True)
-def _no_halves_of_other_tests():
-    pairs._pairs.clear()
-    yield
-    pairs._pairs.clear()
 
 
 def shuffled(stream, size=6):
@@ -287,3 +279,13 @@ def test_an_old_checkpoint_finishes_its_epoch_as_it_was():
     with pytest.warns(ShimkitWarning, match=PATCH):
         assert numbers(resumed) == rest
     assert numbers(resumed) == numbers(on_rank_0()) != rest
+
+
+@pytest.mark.skipif(streams.RELEASE.release >= (5, 2), reason="upstream keeps the split")
+def test_halves_of_a_mix_of_splits_that_are_split_again():
+    def cut(rank):
+        parts = [split_dataset_by_node(source("generator", 2, k), rank, 2) for k in (0, 24)]
+        cuts = halves(concatenate_datasets(parts), 8)
+        return [numbers(split_dataset_by_node(half, rank, 2)) for half in cuts]
+
+    assert sorted(itertools.chain(*cut(0), *cut(1))) == list(range(48))

@@ -195,3 +195,13 @@ def test_a_worker_does_not_save_what_its_parent_peeked_at():
     before = [next(iter(first))]
     resumed.load_state_dict(first.state_dict())
     assert sorted(int(batch["i"]) for batch in [*before, *resumed]) == list(range(24))
+
+
+def test_a_save_early_in_a_second_pass_through_a_wrapper():
+    first, resumed = (
+        StatefulDataLoader(Wrapper(), num_workers=2, persistent_workers=True) for _ in range(2)
+    )
+    whole = plain(list(first))
+    before = plain([next(iter(first))])
+    resumed.load_state_dict(first.state_dict())
+    assert before + plain(list(resumed)) == whole

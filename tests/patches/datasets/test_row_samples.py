@@ -10,9 +10,11 @@ import pytest
 from datasets import IterableDataset, concatenate_datasets, interleave_datasets
 from datasets.distributed import split_dataset_by_node
 from datasets.fingerprint import Hasher
+from numpy.random import default_rng
 from torch.utils.data import DataLoader
 
 from shimkit import ShimkitWarning
+from shimkit._rigs.ranks import results_of, run_ranks
 from support.docs import assert_examples_run
 from support.oracle import ROW_PATCHES
 from support.patches import state_of, switched
@@ -163,6 +165,20 @@ def test_a_kept_split_is_not_split_by_shard_in_silence(mix):
 
 
 @MIXES
+def test_in_a_process_group_a_kept_split_gives_way_to_shard_by_rank_only(mix):
+    skip_unless_split_is_kept(mix)
+
+    def read(rank):
+        mixed = mix([split(stream(4), rank), split(stream(4, 100), rank)])
+        return numbers(mixed.shard(2, rank)), numbers(mixed.shard(2, 0)), numbers(mixed.shard(2, 1))
+
+    by_rank, first_half, second_half = (
+        a + b for a, b in zip(*results_of(run_ranks(read)), strict=True)
+    )
+    assert sorted(by_rank) == sorted(first_half + second_half) == [*range(20), *range(100, 120)]
+
+
+@MIXES
 def test_inputs_that_are_split_differently_are_reported(mix):
     skip_unless_split_is_kept(mix)
     with pytest.warns(ShimkitWarning, match="every rank reads all rows"):
@@ -172,10 +188,10 @@ def test_inputs_that_are_split_differently_are_reported(mix):
 
 @pytest.mark.skipif(RELEASE.release >= (4, 6), reason="upstream accepts an unseeded shuffle")
 @MIXES
-def test_a_kept_split_does_not_make_an_unseeded_shuffle_raise(mix):
+def test_a_kept_split_does_not_make_a_shuffle_by_a_generator_raise(mix):
     mixed = mix([split(stream(2), 0), split(stream(2, 10), 0)])
     with pytest.warns(ShimkitWarning, match="seed=42"):
-        assert sorted(numbers(mixed.shuffle())) == list(range(20))
+        assert sorted(numbers(mixed.shuffle(generator=default_rng(0)))) == list(range(20))
 
 
 def test_a_subclass_that_only_borrows_the_name_can_be_loaded():

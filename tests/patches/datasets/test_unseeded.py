@@ -15,11 +15,10 @@ from shimkit._rigs.ranks import results_of, run_ranks
 from shimkit._streams import shared_seeds
 from support.oracle import through_a_file
 from support.patches import switched
-from support.row_oracle import numbers, source
+from support.row_oracle import new_warnings, numbers, source
 from support.streams import RELEASE
 
 ROWS = list(range(48))
-upstream_allows_it = pytest.mark.skipif(RELEASE.release < (4, 6), reason="upstream raises")
 
 
 @pytest.fixture(autouse=True)
@@ -58,17 +57,18 @@ def hidden(stream):
     return in_workers(Hidden(lambda: stream))
 
 
-SPLITS = [lambda rank: split(concatenate_datasets([shuffled(1)]), rank)]
-if RELEASE.release >= (4, 6):
-    SPLITS += [
-        lambda rank: split(shuffled().map(), rank),
-        lambda rank: split(shuffled(3, "arrow"), rank),
-        lambda rank: split(source("arrow", 24, rows=2), rank).shuffle(),
-        lambda rank: split(shuffled().shuffle(seed=0).shard(1, 0), rank),
-        lambda rank: in_workers(split(shuffled(), rank)),
-        lambda rank: hidden(split(shuffled(), rank)),
-        lambda rank: shuffled().shard(2, rank),
-    ]
+SPLITS = [
+    lambda rank: split(concatenate_datasets([shuffled(1)]), rank),
+    lambda rank: concatenate_datasets([split(source("arrow", 24, rows=2), rank)]).shuffle(),
+    lambda rank: split(shuffled().map(), rank),
+    lambda rank: split(shuffled(3, "arrow"), rank),
+    lambda rank: split(source("arrow", 24, rows=2), rank).shuffle(),
+    lambda rank: in_workers(split(shuffled(), rank)),
+    lambda rank: hidden(split(shuffled(), rank)),
+    lambda rank: shuffled().shard(2, rank),
+]
+if RELEASE.release >= (4, 6):  # Before, the last seed was for all steps.
+    SPLITS.append(lambda rank: split(shuffled().shuffle(seed=0).shard(1, 0), rank))
 
 
 def test_the_ranks_share_a_seed_and_each_run_has_a_new_one():
@@ -134,7 +134,7 @@ def test_a_split_that_does_not_depend_on_the_seed_needs_no_process_group():
     assert all(map(numbers, sound))
 
 
-@upstream_allows_it
+@pytest.mark.skipif(RELEASE.release < (4, 6), reason="a worker reorders the shards later")
 def test_workers_that_each_build_the_stream_share_a_seed():
     loader = in_workers(Hidden(shuffled))
     first, second = numbers(loader), numbers(loader)
@@ -189,3 +189,18 @@ def test_the_state_loads_without_the_patch_and_the_stream_pickles_as_plain_data(
         resumed.load_state_dict(state)
         assert numbers(resumed)
     assert b"shimkit." not in pickle.dumps(shuffled())
+
+
+def test_ranks_with_orders_of_their_own_stay_apart_after_loading_rank_0s_state():
+    def resume(rank):
+        first, resumed = shuffled(), shuffled()
+        rows = iter(first)
+        next(rows)
+        sent = [first.state_dict()]
+        dist.broadcast_object_list(sent)
+        resumed.load_state_dict(sent[0])
+        with new_warnings():
+            return numbers(rows), numbers(resumed)
+
+    (uninterrupted, first), (_, second) = results_of(run_ranks(resume))
+    assert uninterrupted == first != second
