@@ -8,12 +8,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from shimkit._core.registry import is_applied
 from shimkit._streams.job import this_job
 from shimkit._streams.mended_pass import Pass, mark_state, track_passes
 from shimkit._streams.pipeline import MODULE, shallow_copy
 from shimkit._streams.readers import streams_in
-from shimkit.patching import Patch, Upstream, warn_once
+from shimkit.patching import Patch, Upstream, is_applied, warn_once
 
 # A plain string on upstream's record of the split, which every derived dataset copies. Only a
 # dataset that would have had no split at all gets one.
