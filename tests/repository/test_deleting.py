@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import shimkit
-from support.not_yet_apart import IMPORTED_BY_ANOTHER
 from support.patches import PATCHES
 from support.processes import run
 
@@ -41,7 +40,7 @@ def without(tmp_path_factory):
     return dict(zip(PATCHES, map(json.loads, lines), strict=True))
 
 
-@pytest.mark.parametrize("patch_id", sorted(PATCHES.keys() - IMPORTED_BY_ANOTHER))
+@pytest.mark.parametrize("patch_id", sorted(PATCHES))
 def test_the_other_patches_load_without_it(without, patch_id):
     loaded, broken = without[patch_id]
     assert broken == {}

@@ -11,7 +11,6 @@ import pytest
 import shimkit
 from shimkit._core.registry import REGISTRY
 from shimkit.patches import LIBRARIES
-from support.not_yet_apart import IMPORTED_BY_ANOTHER
 from support.processes import run
 
 PACKAGE = Path(shimkit.__file__).parent
@@ -84,11 +83,8 @@ def test_a_patch_uses_the_public_module_and_no_other_librarys_patch(module):
 def test_nothing_imports_a_patch_file():
     """Shared code goes in a file that starts with `_`; `requires` and `is_applied` take ids."""
     is_patch_file = re.compile(r"shimkit\.patches\.\w+\.[a-z]").match
-    known = {
-        "shimkit.patches." + i.replace("-", ".", 1).replace("-", "_") for i in IMPORTED_BY_ANOTHER
-    }
     importers = {
-        module: set(filter(is_patch_file, names - known)) for module, names in IMPORTS.items()
+        module: set(filter(is_patch_file, names)) for module, names in IMPORTS.items()
     }
     assert {module: names for module, names in importers.items() if names} == {}
 

@@ -15,7 +15,7 @@ from shimkit._core import settings
 from shimkit._core.arming import ARMING
 from shimkit._core.rebinding import namespace_of
 from shimkit._core.registry import REGISTRY
-from support.not_yet_apart import LEFT_BEHIND, NEED_ANOTHER
+from support.not_yet_apart import LEFT_BEHIND
 
 PATCHES = {patch.id: patch for patch in REGISTRY.all_patches()}
 assert not REGISTRY.broken_files, REGISTRY.broken_files
@@ -58,7 +58,7 @@ def assert_three_ways(patch_id, *, affected):
     assert off.fault == affected, off.text
     assert not on.fault, on.text
     assert state in (("applied",) if affected else ("fixed-upstream", "not-affected"))
-    if affected and patch_id not in NEED_ANOTHER:
+    if affected:
         assert_works_alone(patch_id)
 
 
