@@ -10,7 +10,7 @@ from typing import Any
 
 from shimkit._loaders.position import Order
 from shimkit._loaders.protocols import Loader
-from shimkit._loaders.random_state import Variable, global_generators, variable_of
+from shimkit._state.random_state import Variable, global_generators, variable_of
 from shimkit._streams.epochs import advance_epoch
 from shimkit._streams.pipeline import is_a
 from shimkit._streams.readers import streams_in

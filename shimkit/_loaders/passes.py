@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from shimkit._loaders.checksum import checksum
 from shimkit._loaders.order import WORKER_SEED, Draws, without_globals
 from shimkit._loaders.position import Order
 from shimkit._loaders.protocols import Batches
 from shimkit._loaders.snapshots import Snapshots
+from shimkit._state.checksum import checksum
 
 Fetch = Callable[[Batches], Any]
 

@@ -10,11 +10,11 @@ import pickle
 from collections.abc import Iterator
 from typing import Any, TypedDict
 
-from shimkit._loaders.checksum import checksum
-from shimkit._loaders.fingerprint import fingerprint
 from shimkit._loaders.protocols import Loader
-from shimkit._loaders.random_state import capture_random_state, restore_random_state
 from shimkit._loaders.snapshots import interval_for
+from shimkit._state.checksum import checksum
+from shimkit._state.fingerprint import fingerprint
+from shimkit._state.random_state import capture_random_state, restore_random_state
 from shimkit._streams.pipeline import State, is_a, steps
 from shimkit._streams.readers import streams_in
 

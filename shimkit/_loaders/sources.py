@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from shimkit._loaders import torchdata_state
-from shimkit._loaders.checksum import checksum
 from shimkit._loaders.messages import log
 from shimkit._loaders.order import WORKER_SEED, Draws, only_epochs
 from shimkit._loaders.passes import Fetch, Pass
@@ -23,6 +22,7 @@ from shimkit._loaders.protocols import (
     batch_size_of,
     reads_a_stream,
 )
+from shimkit._state.checksum import checksum
 from shimkit._streams.epochs import advance_epoch
 from shimkit._streams.readers import streams_in
 

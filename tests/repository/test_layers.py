@@ -19,6 +19,7 @@ LAYERS = [
     "_rigs",
     "_metrics",
     "_shards",
+    "_state",
     "_streams",
     "_loaders",
     "patching",
@@ -83,9 +84,7 @@ def test_a_patch_uses_the_public_module_and_no_other_librarys_patch(module):
 def test_nothing_imports_a_patch_file():
     """Shared code goes in a file that starts with `_`; `requires` and `is_applied` take ids."""
     is_patch_file = re.compile(r"shimkit\.patches\.\w+\.[a-z]").match
-    importers = {
-        module: set(filter(is_patch_file, names)) for module, names in IMPORTS.items()
-    }
+    importers = {module: set(filter(is_patch_file, names)) for module, names in IMPORTS.items()}
     assert {module: names for module, names in importers.items() if names} == {}
 
 
@@ -112,7 +111,7 @@ def test_loading_every_patch_loads_no_rig_and_no_library():
 def test_no_code_that_a_job_runs_imports_a_rig():
     """Only a reproducer may, or a function that nothing but a reproducer calls."""
     for module, path in FILES.items():
-        if layer_of(module) in ("_metrics", "_shards", "_streams", "_loaders"):
+        if layer_of(module) in ("_metrics", "_shards", "_state", "_streams", "_loaders"):
             assert not [name for name in IMPORTS[module] if layer_of(name) == "_rigs"], module
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.FunctionDef) and "wraps" in str(

@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 from shimkit._loaders.formats import read_entry
 from shimkit._loaders.position import KEY, positions_in
 from shimkit._loaders.protocols import is_plain
-from shimkit._loaders.random_state import capture_random_state, restore_random_state
 from shimkit._loaders.torchdata_state import is_loader_state, is_stateful
 from shimkit._loaders.tracker import track
+from shimkit._state.random_state import capture_random_state, restore_random_state
 from shimkit._streams.pipeline import State
 from shimkit.patches.lightning._adapter import WAY_ROUND, loaders_in, training_loaders
 from shimkit.patches.lightning._packages import FABRIC, TRAINER, wraps_in

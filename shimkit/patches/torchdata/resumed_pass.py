@@ -10,10 +10,10 @@ from typing import Any
 
 from shimkit._loaders.order import Draws
 from shimkit._loaders.protocols import StatefulLoader, batch_size_of
-from shimkit._loaders.random_state import keeping_torch_generator
 from shimkit._loaders.sources import StateSource, discard
 from shimkit._loaders.torchdata_state import batches_in
 from shimkit._loaders.tracker import follow_passes, pass_of, track
+from shimkit._state.random_state import keeping_torch_generator
 from shimkit._streams.readers import streams_in
 from shimkit.patching import Patch, Seen, Upstream, Window
 

@@ -5,8 +5,8 @@ The state travels in each rank's loader state, beside what `torchtitan-resume-se
 
 from typing import Any
 
-from shimkit._loaders.random_state import capture_random_state, restore_random_state
 from shimkit._loaders.tracker import track
+from shimkit._state.random_state import capture_random_state, restore_random_state
 from shimkit.patches.torchtitan._datasets import LOADER
 from shimkit.patching import Patch, Seen, Upstream, Window
 

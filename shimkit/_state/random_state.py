@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from shimkit._streams.pipeline import State
+State = dict[str, Any]
 
 
 class Variable(NamedTuple):

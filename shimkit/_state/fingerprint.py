@@ -9,14 +9,13 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from shimkit._loaders.checksum import checksum
-from shimkit._loaders.random_state import variable_of
-from shimkit._streams.pipeline import is_a
+from shimkit._state.checksum import checksum
+from shimkit._state.random_state import variable_of
 
 _MOST_ITEMS = 10_000  # Of a larger container, only the length counts.
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 # These keep caches, which change no row.
-_IGNORED = ("Logger", "PreTrainedTokenizerBase", "module")
+_IGNORED = {"Logger", "PreTrainedTokenizerBase", "module"}
 
 
 def fingerprint(*roots: object) -> int:
@@ -27,10 +26,14 @@ def fingerprint(*roots: object) -> int:
         value = waiting.pop()
         if isinstance(value, str | bytes | int | float | None):
             parts.append(repr(value) if isinstance(value, float) else value)
-        elif id(value) not in seen and not any(is_a(value, name) for name in _IGNORED):
+        elif id(value) not in seen and _IGNORED.isdisjoint(_class_names(value)):
             seen[id(value)] = value
             waiting += _contents(value)
     return hash(tuple(parts))
+
+
+def _class_names(value: object) -> Iterator[str]:
+    return (base.__name__ for base in type(value).__mro__)
 
 
 def _contents(value: Any) -> list[Any]:

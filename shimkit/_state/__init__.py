@@ -1,0 +1,1 @@
+"""Looks at the state of arbitrary objects and of the random generators."""
