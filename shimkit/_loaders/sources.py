@@ -24,7 +24,7 @@ from shimkit._loaders.protocols import (
 )
 from shimkit._state.checksum import checksum
 from shimkit._streams.epochs import advance_epoch
-from shimkit._streams.readers import streams_in
+from shimkit._streams.readers import drop_lost_positions, streams_in
 
 _SECONDS_BETWEEN_REPORTS = 10
 
@@ -45,6 +45,7 @@ class Source:
     def __init__(self, loader: Loader, position: Position, patch_id: str) -> None:
         self.position, self.patch_id = position, patch_id
         self.batches = position.rows // batch_size_of(loader)
+        drop_lost_positions(loader.dataset)
         if position.has_ended:
             self.end_pass(loader)
 
