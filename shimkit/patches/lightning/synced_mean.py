@@ -3,7 +3,7 @@
 from typing import Any
 
 from shimkit.patches.lightning._packages import RESULTS, TRAINER, wraps_in
-from shimkit.patching import Patch, Seen, Upstream, Window
+from shimkit.patching import Patch, Seen, Upstream, Window, temporarily
 
 PATCH = Patch(
     "lightning-synced-mean",
@@ -22,18 +22,14 @@ def _average_the_count_exactly(upstream: Upstream, self: Any) -> Any:
     sync = self.meta.sync
     if not (self.is_tensor and self.meta.is_mean_reduction and sync.should) or sync.rank_zero_only:
         return upstream(self)
-    reduce = sync._fn
 
-    def reduce_as_float(tensor: Any) -> Any:
+    def reduce_as_float(reduce: Upstream, tensor: Any) -> Any:
         if tensor.is_floating_point():
             return reduce(tensor)
         return reduce(tensor.double()).to(self.value.dtype)
 
-    sync._fn = reduce_as_float
-    try:
+    with temporarily(sync, "_fn", reduce_as_float):
         return upstream(self)
-    finally:
-        sync._fn = reduce
 
 
 @PATCH.reproducer

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from shimkit._metrics.absent_loss import BatchLoss
-from shimkit.patching import Patch, Seen, Upstream, Window
+from shimkit.patching import Patch, Seen, Upstream, Window, temporarily
 
 PATCH = Patch(
     "transformers-unlabelled-eval",
@@ -22,29 +22,29 @@ PATCH = Patch(
 class _LossRecorder:
     """For one evaluation, keeps the gathered losses with a flag for those that are absent."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._predict = trainer.prediction_step
-        self._gather = trainer.gather_function
+    def __init__(self) -> None:
         self._is_absent: Any = None  # Set from a step until the gather of its loss, which is next.
         self.pairs: list[Any] = []
 
-    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def prediction_step(
+        self, predict: Upstream, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         import torch
 
         batch = BatchLoss(inputs)
-        result = self._predict(model, inputs, *args, **kwargs)
+        result = predict(model, inputs, *args, **kwargs)
         if torch.is_tensor(loss := result[0]):
             flag = batch.is_absent(loss)
             self._is_absent = loss.new_zeros(()) if flag is None else flag.all().to(loss.dtype)
         return result
 
-    def gather_function(self, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    def gather_function(self, gather: Upstream, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         import torch
 
         flag, self._is_absent = self._is_absent, None
         if flag is None or not torch.is_tensor(tensors) or tensors.dim() != 1:
-            return self._gather(tensors, *args, **kwargs)
-        pairs = self._gather(torch.stack([tensors, flag.expand_as(tensors)], 1), *args, **kwargs)
+            return gather(tensors, *args, **kwargs)
+        pairs = gather(torch.stack([tensors, flag.expand_as(tensors)], 1), *args, **kwargs)
         if isinstance(pairs, list):  # With eval_use_gather_object.
             self.pairs += [pair.to(flag.device)[None] for pair in pairs]
             return [pair[0] for pair in pairs]
@@ -55,17 +55,12 @@ class _LossRecorder:
 @PATCH.wraps("transformers.trainer", "Trainer.evaluation_loop")
 def _average_labelled_batches(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
     # On the instance, as subclasses replace prediction_step without calling the Trainer's.
-    recorder, own = _LossRecorder(self), vars(self)
-    ours = {name: getattr(recorder, name) for name in ("prediction_step", "gather_function")}
-    replaced = {name: own[name] for name in ours if name in own}
-    own.update(ours)
-    try:
+    recorder = _LossRecorder()
+    with (
+        temporarily(self, "prediction_step", recorder.prediction_step),
+        temporarily(self, "gather_function", recorder.gather_function),
+    ):
         output = upstream(self, *args, **kwargs)
-    finally:
-        for name in [name for name in ours if own.get(name) is ours[name]]:
-            del own[name]
-            if name in replaced:
-                own[name] = replaced[name]
     key = (args[4] if len(args) > 4 else kwargs.get("metric_key_prefix", "eval")) + "_loss"
     if recorder.pairs and key in output.metrics:
         output.metrics[key] = _without_absent(output.metrics[key], recorder.pairs)
