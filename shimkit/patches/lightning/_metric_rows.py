@@ -1,15 +1,29 @@
 """Tells whether the last row can be taken out of a torchmetrics update, and takes it out."""
 
 import contextlib
+import pickle
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-# The first hands its rows back to the program, and the last counts updates. The two others are
-# right as they are.
-_LEFT_ALONE = {"CatMetric", "MaxMetric", "MinMetric", "Running"}
+_LEFT_ALONE = {
+    *("BERTScore", "CatMetric"),  # They hand their rows back to the program.
+    *("MaxMetric", "MinMetric"),  # They are right as they are.
+    "Running",  # It counts updates.
+}
+# With one of these settings, too, a result has one entry a row.
+_PER_ROW = {
+    "multidim_average": ("samplewise",),
+    "reduction": ("none", None),
+    "return_contrast_sensitivity": (True,),
+    "return_full_image": (True,),
+    "return_sentence_level_score": (True,),
+}
+# What torchmetrics and torch keep in every metric, and change in an update or cannot pickle.
+_BOOKKEEPING = {"update", "compute", "_computed", "_forward_cache", "_update_count", "_modules"}
 _REORDERS = re.compile("sort|shuffle|revers|randperm")
 SCALAR = -1  # In place of a length.
+States = list[tuple[Any, str, Any]]  # A metric, the name of a state, and its value.
 
 
 def parts_of(metric: Any) -> list[Any]:
@@ -30,9 +44,7 @@ def pools_rows(metric: Any) -> bool:
         return False
     with_states = [each for each in parts if each._reductions]
     return bool(with_states) and all(
-        each._to_sync
-        and each.process_group is None
-        and (_reduces(each) or (is_torchmetrics_own(each, "compute") and not each.dist_sync_fn))
+        each._to_sync and each.process_group is None and (_reduces(each) or _is_known_to_pool(each))
         for each in with_states
     )
 
@@ -41,6 +53,11 @@ def _reduces(metric: Any) -> bool:
     """A list, or a state without a reduction, is gathered for the code that computes."""
     states = metric._reductions.items()
     return all(reduce and not isinstance(getattr(metric, name), list) for name, reduce in states)
+
+
+def _is_known_to_pool(metric: Any) -> bool:
+    is_per_row = any(getattr(metric, name, ...) in values for name, values in _PER_ROW.items())
+    return is_torchmetrics_own(metric, "compute") and not (metric.dist_sync_fn or is_per_row)
 
 
 def may_reorder(collate: Any) -> bool:
@@ -74,15 +91,26 @@ def without_last_row(argument: Any) -> Any:
     return argument[:-1] if row_counts(argument) else argument
 
 
-@contextlib.contextmanager
-def states_kept(metric: Any) -> Iterator[None]:
-    """Undo what the block adds to a metric's states."""
-    saved = []
-    for part in parts_of(metric):
-        saved.append((part, "_update_count", part._update_count))
-        for name in part._reductions:
-            state = getattr(part, name)
-            saved.append((part, name, state.copy() if isinstance(state, list) else state.clone()))
-    yield
-    for part, name, value in saved:
-        setattr(part, name, value)
+def states_of(metric: Any) -> States:
+    names = [(part, n) for part in parts_of(metric) for n in ("_update_count", *part._reductions)]
+    return [(part, name, getattr(part, name)) for part, name in names]
+
+
+def set_states(states: States, *, as_copies: bool = False) -> None:
+    import torch
+
+    with torch.inference_mode(False):  # Or a copy could not be updated after the evaluation.
+        for part, name, value in states:
+            is_copied = as_copies and not isinstance(value, int)
+            copy = list if isinstance(value, list) else torch.clone
+            setattr(part, name, copy(value) if is_copied else value)
+
+
+def notes_of(parts: list[Any]) -> list[bytes]:
+    """Return what metrics hold beside their states, which no update of ours can take back."""
+    notes = []
+    for part in parts:
+        for name in sorted(vars(part).keys() - _BOOKKEEPING - part._reductions.keys()):
+            with contextlib.suppress(Exception):
+                notes.append(pickle.dumps(vars(part)[name]))
+    return notes

@@ -7,7 +7,7 @@ import contextlib
 import re
 import weakref
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shimkit.patching import Upstream, temporarily
@@ -15,7 +15,21 @@ from shimkit.patching import Upstream, temporarily
 # The modules whose loaders and samplers are known to keep to that. Lightning's wraps the user's.
 _KNOWN = re.compile(r"torch\.utils\.data\.|torchdata\.|lightning.fabric\.utilities\.distributed")
 
-_irregular: weakref.WeakKeyDictionary[Any, set[Hashable]] = weakref.WeakKeyDictionary()
+_COLLECTIVES = (
+    *("all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "reduce"),
+    *("gather", "gather_object", "broadcast", "broadcast_object_list"),
+)
+
+
+@dataclass
+class _Pass:
+    """How each counter, which is a logged key or a metric, has been fed so far."""
+
+    last_steps: dict[Hashable, int] = field(default_factory=dict)
+    irregular: set[Hashable] = field(default_factory=set)
+
+
+_passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -23,34 +37,49 @@ class Step:
     """One step over a loader that ends in padding on this rank."""
 
     loader: Any
+    index: int
     rows: int
     is_padded: bool
-    irregular: set[Hashable]  # The keys and metrics that have not kept to the rows in this pass.
-    is_only_padding: bool = False  # So far, all that the step has computed is of the repeated row.
+    so_far: _Pass
+    collectives: int = 0  # The program's own, counted in the padded step.
 
-    def holds_padding(self, counter: Hashable, *, keeps_to_rows: bool) -> bool:
-        """Say whether a key or a metric gets the padding now. Call it in every step.
+    @property
+    def is_only_padding(self) -> bool:
+        """Once the program has met its peers, a scalar may be of any rank's rows."""
+        return self.is_padded and self.rows == 1 and not self.collectives
+
+    def holds_padding(self, counter: Hashable, *, keeps_to_rows: bool, is_scalar: bool) -> bool:
+        """Say whether a counter gets the padding now. Call it in every step.
 
         One that was ever given another number of rows than its batch had is left alone: it may
-        be fed from all ranks, or by a program that drops the padding itself.
+        be fed from all ranks, or by a program that drops the padding itself. So is a scalar that
+        has missed a step, as it may be a total of several batches.
         """
-        if not keeps_to_rows:
-            self.irregular.add(counter)
-        return self.is_padded and counter not in self.irregular
+        has_missed_a_step = self.so_far.last_steps.get(counter, -1) < self.index - 1
+        self.so_far.last_steps[counter] = self.index
+        if not keeps_to_rows or (is_scalar and has_missed_a_step):
+            self.so_far.irregular.add(counter)
+        return self.is_padded and counter not in self.so_far.irregular
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Keep `is_only_padding`: once the program gathers, a scalar may be of any rank's rows."""
+    def running(self, results: Any) -> Iterator[None]:
+        """Count the collectives, except those that `self.log` makes through `results`."""
         import torch.distributed as dist
 
-        def note(gather: Upstream, *args: Any, **kwargs: Any) -> Any:
-            self.is_only_padding = False
-            return gather(*args, **kwargs)
+        def count(collective: Upstream, *args: Any, **kwargs: Any) -> Any:
+            self.collectives += 1
+            return collective(*args, **kwargs)
 
-        self.is_only_padding = self.is_padded and self.rows == 1
+        def log_uncounted(log: Upstream, *args: Any, **kwargs: Any) -> None:
+            before = self.collectives
+            log(*args, **kwargs)
+            self.collectives = before
+
         with contextlib.ExitStack() as stack:
-            for name in ("all_gather", "all_gather_object") if self.is_only_padding else ():
-                stack.enter_context(temporarily(dist, name, note))
+            if self.is_padded:
+                stack.enter_context(temporarily(results, "log", log_uncounted))
+                for name in _COLLECTIVES:
+                    stack.enter_context(temporarily(dist, name, count))
             yield
 
 
@@ -66,12 +95,13 @@ def step_of(loop: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any
         return None
     if not _pads_this_rank(sampler, loop.trainer.world_size):
         return None
-    irregular = _irregular.setdefault(loop, set())
+    so_far = _passes.setdefault(loop, _Pass())
     if batch_idx == 0:
-        irregular.clear()
+        so_far.last_steps.clear()
+        so_far.irregular.clear()
     left = sampler.num_samples - batch_idx * batches.batch_size
     is_last = 0 < left <= batches.batch_size
-    return Step(loader, min(left, batches.batch_size), is_last, irregular)
+    return Step(loader, batch_idx, min(left, batches.batch_size), is_last, so_far)
 
 
 def _is_known(iterable: Any) -> bool:

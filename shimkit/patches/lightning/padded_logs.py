@@ -34,7 +34,7 @@ def _watch_logs(
     if (step := step_of(self, batch_idx, dataloader_idx, dataloader_iter)) is None:
         return upstream(self, batch, batch_idx, dataloader_idx, dataloader_iter)
     weigh = functools.partial(_weigh_by_real_rows, step, self._results)
-    with step.running(), temporarily(self._results, "update_metrics", weigh):
+    with step.running(self._results), temporarily(self._results, "update_metrics", weigh):
         return upstream(self, batch, batch_idx, dataloader_idx, dataloader_iter)
 
 
@@ -48,9 +48,10 @@ def _weigh_by_real_rows(
         holds_padding = False
     elif meta.is_mean_reduction:
         is_weighted_by_rows = isinstance(batch_size, int) and batch_size == step.rows
-        holds_padding = step.holds_padding(key, keeps_to_rows=is_weighted_by_rows)
+        holds_padding = step.holds_padding(key, keeps_to_rows=is_weighted_by_rows, is_scalar=True)
     else:  # A sum has no weight, and a repeated row moves no extremum.
-        holds_padding = meta.is_sum_reduction and step.is_only_padding
+        is_of_this_batch = step.holds_padding(key, keeps_to_rows=True, is_scalar=True)
+        holds_padding = meta.is_sum_reduction and is_of_this_batch and step.is_only_padding
 
     if not holds_padding:
         upstream(key, value, batch_size)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 
 import lightning.pytorch
 import pytest
@@ -174,9 +175,14 @@ def test_samplers_loaders_and_callbacks_whose_padding_is_certain():
         torch.manual_seed(0)
         watching = Watching()
         run(Steps(lambda *_: None), numbers(7, 2), callbacks=[watching])
+        listed = Steps(
+            lambda module, batch: module.means[0](batch), means=[torchmetrics.MeanMetric()]
+        )
+        run(listed, numbers(7, 2))
         shuffled = numbers(7, 3, sampler=DistributedSampler(range(7)))
         return [
             watching.mean.compute().item(),
+            listed.means[0].compute().item(),
             mean_of(update, shuffled, use_distributed_sampler=False),
             mean_of(update, numbers(20, 3, sampler=SubsetRandomSampler(range(7)))),
             mean_of(update, numbers(7, 3, collate_fn=torch.stack, num_workers=1)),
@@ -184,7 +190,7 @@ def test_samplers_loaders_and_callbacks_whose_padding_is_certain():
             mean_of(lambda module, batch: module.mean.update(batch.item()), numbers(7, 1)),
         ]
 
-    assert on_ranks(rank) == [[3] * 6] * 2
+    assert on_ranks(rank) == [[3] * 7] * 2
 
 
 def test_texts_are_rows_too():
@@ -300,6 +306,107 @@ def test_programs_that_gather_their_outputs_or_drop_the_padding_themselves():
 
     means = same_with_and_without(rank)[0]
     assert [mean for mean, _ in means] == [2] * 5 + [3] * 5
+
+
+def real_rows(module, batch):
+    """Drop the padding by hand, on two ranks, from batches of numbers that are in order."""
+    places = len(module.outputs) * module.size + torch.arange(len(batch))
+    return batch[places * 2 + module.global_rank < module.rows]
+
+
+def reports_at_the_end(module, batch):
+    module.total += real_rows(module, batch).sum()
+    if module.trainer.num_test_batches[0] == len(module.outputs) + 1:
+        module.log("sum", module.total, sync_dist=True, reduce_fx="sum")
+        module.log("mean", module.total * 2 / module.rows, sync_dist=True)
+        module.sum.update(module.total)
+
+
+def reduces_by_itself(module, batch):
+    half = module.trainer.strategy.reduce(real_rows(module, batch).sum(), reduce_op="sum") / 2
+    module.log("sum", half, sync_dist=True, reduce_fx="sum")
+    module.sum.update(half)
+
+
+@pytest.mark.parametrize("step", [reports_at_the_end, reduces_by_itself])
+def test_a_scalar_that_is_not_of_the_batch_alone_is_kept(step):
+    def evaluate(rows):
+        module = Steps(step, sum=torchmetrics.SumMetric(), rows=rows, size=2, total=0)
+        logged = run(module, numbers(rows, 2))
+        return logged["sum"], module.sum.compute().item(), logged.get("mean")
+
+    results = same_with_and_without(lambda _: [evaluate(5), evaluate(7)])[0]
+    assert [each[:2] for each in results] == [(10, 10), (21, 21)]
+
+
+def test_results_with_one_entry_a_row_keep_the_padding_for_the_program_to_drop():
+    def step(module, batch):
+        columns = [each[:, None].repeat(1, 2) for each in scores_of(batch)]
+        module.accuracy.update(*columns)
+        module.cosine(columns[0] + 1, columns[1] + 1.0)
+
+    def rank(_):
+        accuracy = classification.BinaryAccuracy(multidim_average="samplewise")
+        module = Steps(step, accuracy=accuracy, cosine=regression.CosineSimilarity("none"))
+        run(module, numbers(7, 2))
+        return [each.compute().view(2, -1).T.flatten()[:7] for each in (accuracy, module.cosine)]
+
+    same_with_and_without(rank)
+
+
+class Gathers(Count):
+    def update(self, rows):
+        torch.distributed.all_gather(gathered := [rows.clone(), rows.clone()], rows)
+        self.rows += len(torch.cat(gathered).unique())
+
+
+class TakesNotes(Count):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def update(self, rows):
+        self.rows += len(set(rows.tolist()) - set(self.seen))
+        self.seen += rows.tolist()
+
+
+class TakesPairs(Count):
+    def update(self, rows):
+        self.rows += 1
+        self.rows += len(rows.view(-1, 2))
+
+
+@pytest.mark.parametrize("kind", [Gathers, TakesNotes, TakesPairs])
+def test_a_metric_of_ones_own_that_needs_the_whole_batch_gets_it(kind):
+    def step(module, batch):
+        module.updated.update(batch)
+        module.called(batch)
+
+    def rank(_):
+        module = Steps(step, updated=kind(), called=kind())
+        run(module, numbers(7, 2))
+        metrics = module.updated, module.called
+        return [(each.compute(), getattr(each, "seen", None)) for each in metrics]
+
+    same_with_and_without(rank)
+
+
+def test_a_metric_can_be_copied_in_a_step_and_updated_after_an_evaluation():
+    @torch.inference_mode()  # As under NCCL. Lightning turns it off for Gloo.
+    def step(module, batch):
+        module.count.update(batch)
+        twins = module.count.clone(), pickle.loads(pickle.dumps(module.count))
+        for twin in twins:
+            twin(batch)
+        return [int(each.rows - module.count.rows) for each in twins]
+
+    def rank(_):
+        module = Steps(step, count=Count())
+        run(module, numbers(7, 2))
+        module.count.update(range(10))
+        return module.outputs, int(module.count.compute())
+
+    assert on_ranks(rank) == [([[2, 2]] * 2, 27)] * 2
 
 
 def test_without_certainty_nothing_changes():
