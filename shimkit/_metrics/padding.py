@@ -5,6 +5,9 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+# Their samplers yield as many rows as their length says.
+_KNOWN_SAMPLERS = ("builtins", "numpy", "torch", "torchdata", "transformers", "trl")
+
 
 class Padding(NamedTuple):
     """One step's batches of all ranks, laid end to end. The real rows come first."""
@@ -51,10 +54,14 @@ def last_sampled_batch(loader: Any, ranks: int) -> Padding | None:
     if type(batches) is not BatchSampler or batches.drop_last:
         return None
     try:
-        sampled = len(batches.sampler)
+        sampled, stored = len(batches.sampler), len(loader.dataset)
     except (TypeError, NotImplementedError):
         return None
     rows = batches.batch_size * step_batches
+    package = getattr(type(batches.sampler).__len__, "__module__", "builtins").partition(".")[0]
+    may_pad_itself = stored < sampled < stored + rows
+    if may_pad_itself or (sampled != stored and package not in _KNOWN_SAMPLERS):
+        return None
     return Padding(sampled % rows or rows, rows)
 
 

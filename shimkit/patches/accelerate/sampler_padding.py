@@ -1,6 +1,5 @@
 """gather_for_metrics cuts the last batch by the length of the dataset, not of the sampler."""
 
-from collections.abc import Sized
 from typing import Any
 
 from shimkit._metrics import padding
@@ -43,7 +42,7 @@ def _miscounted_batch(loader: Any, ranks: int) -> padding.Padding | None:
     if not (isinstance(loader, DataLoaderShard) and loader.end_of_dataloader):
         return None
     last = padding.last_sampled_batch(loader, ranks)
-    if last is None or not isinstance(loader.dataset, Sized):
+    if last is None:
         return None
     if loader.remainder != len(loader.dataset) % last.rows:  # The program has told it better.
         return None

@@ -141,6 +141,18 @@ def test_a_dataset_that_tells_accelerate_its_length_is_believed():
     assert same_with_and_without(rank) == [[0, 1, 2]] * 2
 
 
+def test_a_sampler_that_pads_or_misstates_its_length_is_left_alone():
+    class Guesses(torch.utils.data.SequentialSampler):
+        def __len__(self):
+            return 6
+
+    def rank(_):
+        samplers = [*range(9), 0, 1, 2], Guesses(range(9))
+        return [gathered(*prepared(range(9), 2, sampler=each)) for each in samplers]
+
+    assert same_with_and_without(rank)[0] == [list(range(9))] * 2
+
+
 def test_no_sync_or_collective_is_added():
     def rank(_):
         own, loader = prepared(Numbers(5), 2)
