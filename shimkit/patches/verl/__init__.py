@@ -1,1 +1,1 @@
-"""Patches that keep padding out of verl's losses and metrics."""
+"""Patches that keep padding out of verl's losses and metrics, and that mend its resumes."""

@@ -6,6 +6,7 @@ from support.verl_losses import HAS_DISTILLATION, RELEASE
 
 FIXED_IN = {
     "verl-debug-metrics": (0, 8, 0),
+    "verl-ppo-epoch-end": (0, 8, 0),
     "verl-timing-metrics": (0, 9, 0),
     "verl-padding-template": (0, 9, 1),
     "verl-validation-metrics": (0, 9, 1),
