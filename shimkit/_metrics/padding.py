@@ -15,6 +15,18 @@ class Padding(NamedTuple):
     real_rows: int
     rows: int
 
+    def real_ranks(self, ranks: int) -> int:
+        """Return how many ranks, from the first on, hold a real row."""
+        return math.ceil(self.real_rows * ranks / self.rows)
+
+    def in_whole_rounds(self, ranks: int) -> "Padding":
+        """For a loader's first step, whose rows go round: two rows make [0, 1, 0] and [1, 0, 1].
+
+        Count as real the first batches that hold all rows equally often, as their mean is exact.
+        """
+        rows = math.lcm(self.real_rows, self.rows // ranks)
+        return Padding(rows, self.rows) if rows <= self.rows else self
+
 
 # By loader, while its current batch is padded. `accelerate-stream-padding` keeps this.
 of_streams: weakref.WeakKeyDictionary[Any, Padding] = weakref.WeakKeyDictionary()

@@ -9,6 +9,7 @@ import functools
 import math
 import re
 import weakref
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from shimkit._metrics import padding
@@ -20,6 +21,8 @@ _CLIP_MEANS = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region
 _POOLED_LOSSES = ("dapo", "cispo", "vespo")
 # By trainer and by `model.training`: a flag on the device, for the latest generation.
 _masked_generations: weakref.WeakKeyDictionary[Any, dict[bool, Any]] = weakref.WeakKeyDictionary()
+# Set by `trl-padded-metrics`, for a step in which it cuts what TRL gathers.
+padding_being_cut: ContextVar[padding.Padding | None] = ContextVar("padding", default=None)
 
 
 class RealRows:
@@ -40,6 +43,10 @@ class RealRows:
         self._kept = state.remainder if state.end_of_dataloader and state.remainder > 0 else None
         if state.in_dataloader and (step := padding.of_streams.get(state.active_dataloader)):
             self._kept = step.real_rows
+        self._kept_rows = self._kept
+        self._is_cut = (step := padding_being_cut.get()) is not None
+        if step:
+            self._kept, self._kept_rows = step.real_ranks(self._ranks), step.real_rows
 
     @property
     def table(self) -> Any:
@@ -63,7 +70,8 @@ class Pairs(RealRows):
 
     def share(self, name: str, value: float) -> float:
         if name.startswith(("logps/", "rewards/")):
-            return float(self.table.ravel()[: self._kept if self._is_legacy else None].mean())
+            kept = self._kept_rows if self._is_legacy or self._is_cut else None
+            return float(self.table.ravel()[:kept].mean())
         if self._is_legacy:
             return float(self.table[: self._kept].any(1).mean())
         if math.isnan(value) and not self.table[: self._kept].any(1).all():
