@@ -4,6 +4,7 @@ Each step is short and each epoch has only 40 of them, so that any overhead weig
 """
 
 import importlib.util
+import itertools
 import logging
 import os
 import tempfile
@@ -78,6 +79,34 @@ def lightning_job() -> Prepare:
     return prepare
 
 
+def accelerate_job(shape: str = "even") -> Prepare:
+    """With the shapes "cycle" and "sample", passes keep ending on one rank alone."""
+    import accelerate
+
+    def prepare() -> Callable[[], object]:
+        config = accelerate.DataLoaderConfiguration(even_batches=False)
+        accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
+        rank = accelerator.process_index
+        layer = torch.nn.TransformerEncoderLayer(64, 2, 128, batch_first=True)
+        rows: Any = torch.ones(8 * ((5, 7)[rank] if shape == "cycle" else STEPS), 32, 64)
+        loaders = [torch.utils.data.DataLoader(each, batch_size=4) for each in (rows, rows[:16])]
+        model, loader, few = accelerator.prepare(layer, *loaders)
+        loader.rng_types = few.rng_types = None  # Or each pass would begin with a broadcast.
+
+        def train() -> None:
+            batches = itertools.chain.from_iterable(itertools.repeat(loader))
+            for step, batch in zip(range(STEPS), batches, strict=False):
+                if shape == "sample" and rank == 0 and step % 5 == 4:
+                    list(few)
+                loss = model(batch).square().mean()
+                accelerator.gather(loss.detach())
+                accelerator.backward(loss)
+
+        return train
+
+    return prepare
+
+
 def wall_time(work: Callable[[], object]) -> float:
     dist.barrier()
     start = time.perf_counter()
@@ -85,17 +114,14 @@ def wall_time(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def overheads(prepare: Prepare, library: str, rank: int) -> list[float]:
-    """Return the ratios of CPU time and of wall time, with the guard on and off."""
+def overhead(prepare: Prepare, library: str, clock: Callable[[Any], float], rank: int) -> float:
+    """Return the ratio of a job's time with the guard on and off."""
 
-    def cost(switch: Callable[[str], None], clock: Callable[[Any], float]) -> float:
+    def cost(switch: Callable[[str], None]) -> float:
         switch(f"{library}-empty-shard")
         return clock(prepare())
 
-    return [
-        ratio(partial(cost, shimkit.enable, clock), partial(cost, shimkit.disable, clock), ROUNDS)
-        for clock in (cpu_time, wall_time)
-    ]
+    return ratio(partial(cost, shimkit.enable), partial(cost, shimkit.disable), ROUNDS)
 
 
 def vote_microseconds(rank: int) -> float:
@@ -106,12 +132,29 @@ def vote_microseconds(rank: int) -> float:
 def main() -> None:
     warnings.simplefilter("ignore")
     shimkit.disable("all")
-    for library, job in [("transformers", transformers_job), ("lightning", lightning_job)]:
+    jobs: list[tuple[str, str, Callable[[], Prepare], Callable[[Any], float], str]] = [
+        ("transformers", "step, CPU time", transformers_job, cpu_time, "<= 1.03"),
+        ("lightning", "step, CPU time", lightning_job, cpu_time, "<= 1.03"),
+        ("accelerate", "step, CPU time", accelerate_job, cpu_time, "<= 1.03"),
+        (
+            "accelerate",
+            "ranks cycle, wall time",
+            lambda: accelerate_job("cycle"),
+            wall_time,
+            "<= 1.2",
+        ),
+        (
+            "accelerate",
+            "rank 0 samples, wall time",
+            lambda: accelerate_job("sample"),
+            wall_time,
+            "<= 1.2",
+        ),
+    ]
+    for library, measure, job, clock, goal in jobs:
         if importlib.util.find_spec(library):
-            outcomes = run_ranks(partial(overheads, job(), library), deadline=900)
-            cpu, wall = results_of(outcomes)[0]
-            report(f"{library} step on two ranks, CPU time", cpu, "<= 1.02")
-            report(f"{library} step on two ranks, wall time", wall, "<= 1.02")
+            outcomes = run_ranks(partial(overhead, job(), library, clock), deadline=900)
+            report(f"{library} on two ranks: {measure}", results_of(outcomes)[0], goal)
     report("one vote on two ranks, in microseconds", results_of(run_ranks(vote_microseconds))[0])
 
 

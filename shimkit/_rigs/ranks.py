@@ -1,10 +1,11 @@
 """Runs a function on several real Gloo ranks, for the reproducers and the tests."""
 
 import contextlib
+import faulthandler
 import multiprocessing
 import os
 import pickle
-import sys
+import re
 import tempfile
 import threading
 import time
@@ -17,7 +18,7 @@ from typing import Any, Literal, NamedTuple
 _TICK = 0.05
 _STUCK_TICKS = 12
 # The files of torch in which a rank waits for a collective.
-_WAITING_IN = ("distributed_c10d.py", "distributed.py", "graph.py")
+_WAITING_IN = ("distributed_c10d.py", "distributed.py", "graph.py", "_ops.py")
 
 
 class Outcome(NamedTuple):
@@ -36,12 +37,15 @@ def run_ranks(
     *,
     until_stuck: bool = False,
     until: Callable[[], bool] = lambda: False,
+    backend: str = "gloo",
+    timeout: float = 600,
 ) -> list[Outcome]:
     """Call `function(rank)` in forked processes that share a process group.
 
     Import the libraries first, so that the ranks need not. As under a launcher, the group's store
     outlives any rank. Ranks still running after `deadline` seconds are killed, and count as hung.
     So are they once `until()` is true, or with `until_stuck`, once all stand still in collectives.
+    `backend` and `timeout` are the process group's.
     """
     import torch.distributed  # noqa: F401
 
@@ -49,7 +53,9 @@ def run_ranks(
         context = multiprocessing.get_context("fork")
         job = _with_stuck_mark(function, Path(scratch)) if until_stuck else function
         processes = [
-            context.Process(target=_rank_main, args=(job, rank, world_size, Path(scratch)))
+            context.Process(
+                target=_rank_main, args=(job, rank, world_size, Path(scratch), backend, timeout)
+            )
             for rank in range(world_size)
         ]
         end = time.monotonic() + deadline
@@ -92,17 +98,17 @@ def _with_stuck_mark(function: Callable[[int], Any], scratch: Path) -> Callable[
     """Keep a file in `scratch` while the rank waits in one and the same collective."""
 
     def watch(mark: Path, thread: int) -> None:
-        import torch.distributed as dist
+        import torch
 
-        groups: Any = dist.distributed_c10d._world.pg_names
+        groups: Any = torch.distributed.distributed_c10d._world.pg_names
         previous, ticks = None, 0
         while True:
             time.sleep(_TICK)
-            frame = sys._current_frames()[thread]
-            counts = [group._get_sequence_number_for_group() for group in tuple(groups)]
-            position = (frame.f_code, frame.f_lasti, counts)
-            is_waiting = frame.f_code.co_filename.endswith(_WAITING_IN)
-            del frame
+            file, line = _where_is(thread)
+            backends = [group._get_backend(torch.device("cpu")) for group in tuple(groups)]
+            counts = [backend._get_sequence_number_for_group() for backend in backends]
+            position = (file, line, counts)
+            is_waiting = file.endswith(_WAITING_IN)
             previous, ticks = position, ticks + 1 if is_waiting and position == previous else 0
             if ticks == _STUCK_TICKS:
                 mark.touch()
@@ -117,7 +123,23 @@ def _with_stuck_mark(function: Callable[[int], Any], scratch: Path) -> Callable[
     return watched
 
 
-def _rank_main(function: Callable[[int], Any], rank: int, world_size: int, scratch: Path) -> None:
+def _where_is(thread: int) -> tuple[str, str]:
+    """Return its file and line. Asking `sys` for the frames can deadlock Python before 3.11.9."""
+    with tempfile.TemporaryFile("w+") as dump:
+        faulthandler.dump_traceback(dump)
+        dump.seek(0)
+        found = re.search(rf'Thread 0x0*{thread:x} .*\n  File "(.*)", line (\S+)', dump.read())
+    return (found[1], found[2]) if found else ("", "")
+
+
+def _rank_main(
+    function: Callable[[int], Any],
+    rank: int,
+    world_size: int,
+    scratch: Path,
+    backend: str,
+    timeout: float,
+) -> None:
     import torch.distributed
 
     os.environ.update(
@@ -127,11 +149,11 @@ def _rank_main(function: Callable[[int], Any], rank: int, world_size: int, scrat
     )
     try:
         torch.distributed.init_process_group(
-            "gloo",
+            backend,
             init_method=(scratch / "store").as_uri(),
             rank=rank,
             world_size=world_size,
-            timeout=timedelta(minutes=10),
+            timeout=timedelta(seconds=timeout),
         )
         torch.distributed.barrier()  # A rank that ended at once could fail a peer's connecting.
         report = pickle.dumps(Outcome("returned", function(rank)))

@@ -1,13 +1,15 @@
 """How the guards say what they saw, and what to do about it."""
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from shimkit._core.errors import EmptyShardError, ShimkitWarning
-from shimkit._core.settings import is_strict, warn_once
+from shimkit._core.settings import DISABLE, is_strict, warn_once
 from shimkit._shards.notes import Note
-from shimkit._shards.verdict import has_drifted, has_fewer_batches
+from shimkit._shards.verdict import has_drifted, has_fewer_batches, is_left_mid_pass
 
 STREAM_CAUSES = (
     "a filter rejects every row of the files dealt to this rank (set_epoch deals them anew)",
@@ -38,6 +40,7 @@ class StrictEmptyShardError(EmptyShardError, ShimkitWarning):
 class Reporter(NamedTuple):
     """One guard's messages, on the rank at `place` (its rank and the world size)."""
 
+    patch_id: str
     trainer: str
     place: tuple[int, int]
     causes: Sequence[str] = STREAM_CAUSES
@@ -55,7 +58,7 @@ class Reporter(NamedTuple):
         """Describe two ranks whose training shards differ, and where the `others` stand."""
         ours, theirs = mine.progress, peer.progress
         peer_is_short = (theirs.passes, theirs.ran_out) > (ours.passes, ours.ran_out)
-        for is_short in (has_fewer_batches, has_drifted):
+        for is_short in (is_left_mid_pass, has_fewer_batches, has_drifted):
             if is_short(ours, theirs) != is_short(theirs, ours):
                 peer_is_short = is_short(theirs, ours)
         short, long = (peer, mine) if peer_is_short else (mine, peer)
@@ -81,46 +84,32 @@ class Reporter(NamedTuple):
         return reporter._describe(mine.rank, epoch, detail, fault)
 
     def _describe(self, rank: int, epoch: int, detail: str, fault: str = "empty shard") -> str:
-        return describe(
-            self.trainer,
-            rank=rank,
-            world_size=self.place[1],
-            epoch=epoch,
-            causes=self.causes,
-            remedies=self.remedies,
-            detail=detail,
-            fault=fault,
+        where = f"on rank {rank} of {self.place[1]} in epoch {epoch}"
+        return "\n".join(
+            [
+                f"{self.trainer}: {fault} {where}. {detail}",
+                "Likely causes:",
+                *(f"  - {cause}" for cause in self.causes),
+                "Remedies:",
+                *(f"  - {remedy}" for remedy in self.remedies),
+                f"To switch this guard off, set {DISABLE}={self.patch_id}.",
+            ]
         )
-
-
-def describe(
-    trainer: str,
-    *,
-    rank: int,
-    world_size: int,
-    epoch: int,
-    causes: Sequence[str],
-    remedies: Sequence[str],
-    detail: str = "",
-    fault: str = "empty shard",
-) -> str:
-    """Return the message of an `EmptyShardError`."""
-    headline = f"{trainer}: {fault} on rank {rank} of {world_size} in epoch {epoch}. {detail}"
-    return "\n".join(
-        [
-            headline.rstrip(),
-            "Likely causes:",
-            *(f"  - {cause}" for cause in causes),
-            "Remedies:",
-            *(f"  - {remedy}" for remedy in remedies),
-        ]
-    )
 
 
 def warn(message: str, *, key: str) -> None:
     if is_strict():
         raise StrictEmptyShardError(message)
     warn_once(message, key=key)
+
+
+@contextlib.contextmanager
+def logged_if_strict() -> Iterator[None]:
+    """For a warning in a thread, at exit or in a closing generator, where an exception is lost."""
+    try:
+        yield
+    except ShimkitWarning as error:
+        logging.getLogger("shimkit").error("%s", error)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -1,16 +1,12 @@
-"""What a rank tells its peers about itself, and the store that carries it.
+"""What a rank tells its peers about itself."""
 
-Each rank has one key in the process group's store, and each note replaces the one before.
-"""
-
-import json
-import os
-from collections.abc import Callable, Iterable
 from enum import Enum
 from typing import Any, NamedTuple
 
 from shimkit._shards.collectives import Counts
 
+NO_RUN = -1
+ANY_KIND = "*"
 _RECENT_ENDS = 4
 
 
@@ -44,9 +40,9 @@ class Progress(NamedTuple):
     ran_out: bool = False  # As opposed to being stopped, as by `max_steps`.
     was_empty: bool = False
     # Only in a hand-written loop, where a pass may be over any loader:
-    loader_passes: int = 0
-    is_in_pass: bool = False
-    has_new_batch: bool = False  # No backward pass has run since it was handed out.
+    open_passes: int = 0
+    fetched: int = 0  # The number, in its pass, of the batch that was handed out last.
+    length: int = 0  # The batches of the pass that ended last.
 
     def after_pass(self, step: int) -> "Progress":
         # A short last step is announced ahead, though an old Trainer never counts it.
@@ -62,17 +58,18 @@ class Span(NamedTuple):
     """The collectives that a rank issued in one phase: those after `start`, up to `end`."""
 
     phase: Phase
+    step: int  # This and `batches` are the rank's progress as the phase began.
+    batches: int
     start: Counts
     end: Counts
 
 
-class Wait(NamedTuple):
-    """A place at which a rank waits for its peers: a collective, or else a named `place`."""
+class Calls(NamedTuple):
+    """The collectives that a hand-written loop called from Python since a pass began or ended."""
 
-    group: str = ""
-    operation: str = ""
-    place: str = ""
-    is_over: bool = True
+    start: Counts
+    end: Counts
+    kinds: dict[str, int]  # For each kind, how many more calls the rank will announce.
 
 
 class Note(NamedTuple):
@@ -81,74 +78,32 @@ class Note(NamedTuple):
     runs_begun: int
     progress: Progress
     spans: tuple[Span, ...]  # The last one is still open.
-    wait: Wait = Wait()
-    has_warned: bool = False
-    verdict: str = ""  # Why it raised.
-    heartbeat: int = 0  # It stops growing when the rank dies.
+    calls: Calls
+    # A place is the name of a group, for its next collective, or a point in a trainer's loop.
+    visits: dict[str, tuple[int, int]]  # The latest at each place: its step, and which one there.
+    waiting_at: str
+    has_warned: bool
+    verdict: str  # Why it raised.
+    heartbeat: int  # It stops growing when the rank dies.
 
     @property
     def counts(self) -> Counts:
         return self.spans[-1].end
 
-
-NO_RUN = -1
-
-
-class Board:
-    """Writes this rank's note and reads its peers'. It never waits for one, and never raises."""
-
-    def __init__(self, store: Callable[[], Any]) -> None:
-        self._store = store
-        self._has_key: set[int] = set()
-        self._is_gone = False  # The store's host may finish first, and each try logs a stack trace.
-        self._node = os.environ.get("GROUP_RANK")
-        self._restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-
-    def post(self, note: Note) -> None:
-        if not self._is_gone:
-            try:
-                self._store().set(_key(note.rank), json.dumps([self._node, self._restarts, note]))
-            except RuntimeError:
-                self._is_gone = True
-
-    def read(self, ranks: Iterable[int]) -> dict[int, Note]:
-        """Return the notes of those of `ranks` that have one."""
-        ranks = list(ranks)
-        if self._is_gone or not ranks:
-            return {}
-        try:
-            store = self._store()
-            known = [_key(rank) for rank in ranks if rank in self._has_key]
-            texts = store.multi_get(known) if known and hasattr(store, "multi_get") else []
-            # Unlike `get`, `compare_set` does not block on a missing key.
-            rest = [rank for rank in ranks if not (texts and rank in self._has_key)]
-            texts += [store.compare_set(_key(rank), "", "null") for rank in rest]
-        except RuntimeError:
-            self._is_gone = True
-            return {}
-        self._has_key.update(ranks)
-        return {note.rank: note for note in map(self._parse, texts) if note}
-
-    def _parse(self, text: bytes) -> Note | None:
-        if (fields := json.loads(text)) is None:
-            return None
-        node, restarts, values = fields
-        # The store outlives a `torchrun` restart. Each node counts restarts by itself, so another
-        # node's old note is only replaced, which happens ahead of the run's first collective.
-        if node == self._node and restarts != self._restarts:
-            return None
-        rank, run, runs_begun, progress, spans, wait, *rest = values
-        progress = Progress(*progress)
-        return Note(
-            rank,
-            run,
-            runs_begun,
-            progress._replace(ends=tuple(PassEnd(*end) for end in progress.ends)),
-            tuple(Span(Phase(phase), start, end) for phase, start, end in spans),
-            Wait(*wait),
-            *rest,
+    @classmethod
+    def from_json(cls, values: list[Any]) -> "Note":
+        note = cls(*values)
+        progress = Progress(*note.progress)
+        return note._replace(
+            progress=progress._replace(ends=tuple(PassEnd(*end) for end in progress.ends)),
+            spans=tuple(Span(Phase(span[0]), *span[1:]) for span in note.spans),
+            calls=Calls(*note.calls),
         )
 
 
-def _key(rank: int) -> str:
-    return f"shimkit/notes/{rank}"
+class Wait(NamedTuple):
+    """Where this rank is about to wait for its peers."""
+
+    place: str
+    stranded_in: frozenset[Phase]  # A peer's collective from one of these cannot meet it there.
+    kind: str = ""  # Of the collective, if the place is a group.

@@ -1,11 +1,12 @@
 """What two ranks' notes prove. Nothing here looks at a clock, a store or a group.
 
 A job cannot finish if the collective that one rank is about to issue pairs with one that a peer
-issued in another phase of its loop: a checkpoint's barrier against a gradient sync, say. The guards
-raise when they see that, and also see that the two ranks' shards differ.
+issued in another phase of its loop, or of another kind: a checkpoint's barrier against a gradient
+sync, say. The guards raise when they see that, and also see that the two ranks' shards differ.
+`mine` is always this rank's note from just before that collective.
 """
 
-from shimkit._shards.notes import Note, PassEnd, Phase, Progress, Span
+from shimkit._shards.notes import ANY_KIND, Note, PassEnd, Phase, Progress, Span, Wait
 
 # So many empty passes in a row are a spin. A stream that is dealt anew recovers long before.
 SPIN_PASSES = 100
@@ -27,7 +28,9 @@ def has_fewer_batches(short: Progress, long: Progress) -> bool:
 
 
 def is_left_mid_pass(short: Progress, long: Progress) -> bool:
-    return has_drifted(short, long) or (short.passes > long.passes and long.batches > short.batches)
+    was_empty = short.was_empty and not short.open_passes and has_more_batches(short, long)
+    has_ended = was_empty or short.passes > long.passes
+    return has_drifted(short, long) or (has_ended and long.batches > short.batches)
 
 
 def _ends_to_compare(short: Progress, long: Progress) -> list[tuple[PassEnd, PassEnd]]:
@@ -35,39 +38,60 @@ def _ends_to_compare(short: Progress, long: Progress) -> list[tuple[PassEnd, Pas
     return [(end, other) for end in short.ends for other in reached if other.number <= end.number]
 
 
-def stranded_in(mine: Note, peer: Note, phases: frozenset[Phase]) -> Span | None:
-    """Return the span, of one of `phases`, in which `peer` waits for this rank in vain.
+def has_more_batches(mine: Progress, peer: Progress) -> bool:
+    """Say whether a hand-written loop's `peer` holds a batch that this rank's last pass lacked."""
+    return peer.open_passes > 0 and peer.fetched > mine.length
 
-    `mine` is this rank as it is about to wait for `peer` at `mine.wait`, which is not yet counted.
-    """
-    waiting_on = mine.wait.group
-    if waiting_on and waiting_on not in peer.counts:
-        return None  # This wait can end without the peer.
-    has_joined = bool(waiting_on) and peer.counts[waiting_on] > mine.counts[waiting_on]
-    groups = [waiting_on] if has_joined else mine.counts.keys() & peer.counts.keys()
-    for span in peer.spans:
-        if span.phase in phases and _shards_differ(mine.progress, peer.progress, span.phase):
-            for group in groups:
-                if span.start.get(group, 0) <= mine.counts[group] < span.end.get(group, 0):
-                    return span
+
+def stranded_in(mine: Note, peer: Note, wait: Wait) -> Span | None:
+    """Return the span in which `peer` waits for this rank in vain."""
+    for group in _groups_to_compare(mine, peer, wait):
+        for span in peer.spans:
+            pairs = span.start.get(group, 0) <= mine.counts[group] < span.end.get(group, 0)
+            is_elsewhere = (
+                pairs and span.phase in wait.stranded_in and not _is_past(span, mine, peer)
+            )
+            if is_elsewhere and _shards_differ(mine.progress, peer.progress, span.phase):
+                return span
     return None
 
 
-def misses_barrier(mine: Note, peer: Note) -> bool:
-    """For a hand-written loop's forward pass: no rank gets past a barrier before all are in it."""
-    ours, theirs, group = mine.progress, peer.progress, mine.wait.group
-    is_further = (theirs.step, theirs.has_new_batch) > (ours.step, False)
-    return (
-        mine.wait.operation == "barrier" != peer.wait.operation
-        and peer.counts.get(group, 0) > mine.counts[group]
-        and theirs.is_in_pass
-        and is_further
-        and (ours.step > 0 or ours.was_empty)  # Or the loop's steps may be unknown to us.
+def _is_past(span: Span, mine: Note, peer: Note) -> bool:
+    """Gloo also counts `send`, so its counts may point at a span that both have left."""
+    ours = mine.progress
+    if span.phase is Phase.EVALUATION_STEP and mine.spans[-1].phase is Phase.EVALUATION:
+        return span.batches <= ours.batches and peer.progress.evaluated <= ours.evaluated
+    return span.step < ours.step and span.batches < ours.batches + (span.phase is Phase.STEP)
+
+
+def is_in_other_call(mine: Note, peer: Note, wait: Wait) -> bool:
+    """For a hand-written loop's forward pass, which may gather weights or broadcast buffers.
+
+    Both counts must agree: Gloo's own includes `send`, and ours leaves out what C++ issues.
+    """
+    start, end, _ = peer.calls
+    return has_more_batches(mine.progress, peer.progress) and any(
+        peer.counts[group] > mine.counts[group]
+        and start.get(group, 0) <= mine.calls.end.get(group, 0) < end.get(group, 0)
+        and not (group == wait.place and has_called(peer, wait.kind))
+        for group in _groups_to_compare(mine, peer, wait)
     )
 
 
+def has_called(peer: Note, kind: str) -> bool:
+    return kind in peer.calls.kinds or ANY_KIND in peer.calls.kinds
+
+
+def _groups_to_compare(mine: Note, peer: Note, wait: Wait) -> list[str]:
+    if wait.kind and wait.place not in peer.counts:
+        return []  # This wait can end without the peer.
+    if wait.kind and peer.counts[wait.place] > mine.counts[wait.place]:
+        return [wait.place]
+    return [group for group in mine.counts if group in peer.counts]
+
+
 def _shards_differ(mine: Progress, peer: Progress, phase: Phase) -> bool:
-    """Even shards never raise: ranks may meet from different hooks, and Gloo also counts `send`."""
+    """Even shards never raise, as ranks may meet from different hooks."""
     if phase is Phase.BACKWARD:
         return peer.batches > mine.batches
     if phase is Phase.EVALUATION_STEP and peer.evaluated > mine.evaluated:
@@ -83,14 +107,32 @@ def is_ahead(mine: Note, peer: Note) -> bool:
     return any(count > mine.counts.get(group, count) for group, count in peer.counts.items())
 
 
-def has_arrived(mine: Note, peer: Note, *, peer_leads: bool) -> bool:
+def has_arrived(mine: Note, peer: Note, wait: Wait) -> bool:
     """Say whether this rank's wait for `peer` is over.
 
+    In a valid job, a peer posts the note that ends it before it would itself wait for this rank.
     A group's first rank leads: it reads all notes, and the others wait until it has gone on.
     """
-    ours, theirs = mine.wait, peer.wait
-    if (theirs.group, theirs.place) == (ours.group, ours.place) and not theirs.is_over:
-        return not peer_leads
-    if ours.group:
-        return peer.counts.get(ours.group, 0) > mine.counts[ours.group]
-    return theirs.place == ours.place or not theirs.is_over or is_ahead(mine, peer)
+    place = wait.place
+    if peer.waiting_at == place:
+        return peer.rank > mine.rank
+    (step, visit), (peer_step, peer_visit) = mine.visits[place], peer.visits.get(place, (0, 0))
+    if peer_step == step and peer_visit >= visit:
+        return True
+    if not wait.kind:
+        return is_ahead(mine, peer) or bool(peer.waiting_at)
+    return (
+        peer.counts.get(place, 0) > mine.counts[place]
+        or peer.calls.end.get(place, 0) > mine.calls.end.get(place, 0)
+        or 0 in (peer.calls.kinds.get(wait.kind), peer.calls.kinds.get(ANY_KIND))
+        or _has_begun_next_epoch(mine.progress, peer)
+    )
+
+
+def _has_begun_next_epoch(mine: Progress, peer: Note) -> bool:
+    """Its shard was as long as this rank's, so a hook of its step may well meet this collective."""
+    return (
+        peer.spans[-1].phase is Phase.STEP
+        and peer.progress.ends[-1:] == mine.ends[-1:] != ()
+        and mine.batches == mine.ends[-1].batches < peer.progress.batches
+    )

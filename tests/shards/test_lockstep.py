@@ -1,8 +1,11 @@
 """`shimkit.lockstep` in plain DDP. The libraries' loaders are tested with their guards."""
 
 import copy
+import os
 import pickle
 import random
+import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shimkit
+from shimkit._rigs.ranks import run_ranks
 from support import shards
 from support.docs import assert_examples_run
 from support.shards import Passes, completed, observe
@@ -56,6 +60,35 @@ def test_strict_mode_stops_all_ranks(monkeypatch):
     assert [outcome.error for outcome in seen.outcomes] == ["ShimkitWarning"] * 2
 
 
+def test_the_vote_gives_up_when_the_job_would():
+    def batches(rank):
+        yield 0
+        time.sleep(600 * rank)
+
+    def job(rank):
+        try:
+            return list(shimkit.lockstep(batches(rank)))
+        finally:
+            Path("ended").touch()
+
+    seen = run_ranks(job, deadline=60, timeout=5, until=lambda: has_ended_for(0.5))
+    assert "Timed out waiting 5000ms" in seen[0].value
+
+
+def has_ended_for(seconds):
+    return Path("ended").exists() and time.time() > Path("ended").stat().st_mtime + seconds
+
+
+def test_a_vote_that_cannot_connect_names_the_setting():
+    def job(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "no-such-one"
+        return list(shimkit.lockstep(range(2)))
+
+    for outcome in run_ranks(job):
+        assert outcome.value.startswith("shimkit.lockstep votes on a Gloo group of its own")
+        assert "Set GLOO_SOCKET_IFNAME" in outcome.value
+
+
 def test_even_shards_are_bit_identical_and_the_training_group_is_left_alone():
     def job(wrap):
         random.seed(0)
@@ -83,6 +116,7 @@ def test_without_a_process_group_it_is_the_loader():
     wrapped.epoch = 2
     assert (len(wrapped), wrapped.dataset, loader.epoch) == (3, range(3), 2)
     assert type(iter(wrapped)) is type(iter(loader))
+    assert not isinstance(wrapped, DataLoader), "a library would build it anew, without the vote"
     assert shimkit.lockstep(wrapped) is wrapped
     for twin in (copy.copy(wrapped), copy.deepcopy(wrapped), pickle.loads(pickle.dumps(wrapped))):
         assert isinstance(twin, type(wrapped))

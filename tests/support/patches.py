@@ -15,7 +15,6 @@ from shimkit._core import settings
 from shimkit._core.arming import ARMING
 from shimkit._core.rebinding import namespace_of
 from shimkit._core.registry import REGISTRY
-from support.not_yet_apart import LEFT_BEHIND
 
 PATCHES = {patch.id: patch for patch in REGISTRY.all_patches()}
 assert not REGISTRY.broken_files, REGISTRY.broken_files
@@ -102,7 +101,7 @@ def left_in_other_packages():
         is_exempt = name.partition(".")[0] in ("shimkit", "ray")
         if not is_exempt and str(namespace.get("__file__")).startswith(installed):
             found += search(name, namespace, 0)
-    return [name for name in found if not name.startswith(LEFT_BEHIND)]
+    return found
 
 
 def assert_stays_out(patch_id, state):

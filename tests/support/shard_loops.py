@@ -7,12 +7,16 @@ import itertools
 import os
 import pickle
 import random
+import socket
+import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.join import Join
 from torch.utils.data import DataLoader
 
 import shimkit
@@ -202,10 +206,69 @@ def with_an_asynchronous_collective(loop, rank):
     return 1
 
 
+def cycling_and_gathering(loop, rank):
+    """Each pass ends on one rank alone, whose next collective the peer calls in mid-pass."""
+    loader = loop.stream(5 if rank else 3)
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+    for step, batch in zip(range(16), batches, strict=False):
+        dist.all_gather_into_tensor(torch.zeros(2), torch.ones(1))
+        if step == 9:
+            dist.barrier()  # Of a kind that the loop has never called.
+        loop.step(batch)
+    return 16
+
+
+def gathering_ever_new_sizes(loop, rank):
+    loader = loop.stream(45 if rank else 40)
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+    for step, batch in zip(range(1, 48), batches, strict=False):
+        dist.all_gather_into_tensor(torch.zeros(2 * step), torch.ones(step))
+        loop.step(batch)
+    return 47
+
+
+def sampling_on_one_rank(loop, rank):
+    few = loop.stream(2)
+    for batch in loop.stream(6):
+        if rank == 0:
+            assert len(list(few)) == 2
+        dist.all_reduce(torch.ones(1))
+        loop.step(batch)
+    return 6
+
+
+def breaking_with_a_batch_in_hand(loop, rank):
+    """Rank 0 keeps its iterator, so its pass never ends."""
+    loop.kept = iter(loop.stream(2 if rank else 4))
+    for step, batch in enumerate(loop.kept):
+        if step == 2:
+            break
+        loop.step(batch)
+    dist.barrier()
+    return 2
+
+
+def collecting(loop, rank):
+    few = loop.stream(1)
+    for _ in range(2):
+        for batch in loop.stream(3):
+            shards.collect_on_rank_0()
+            if rank != 1:
+                list(few)
+            dist.all_reduce(torch.ones(1))
+            loop.step(batch)
+        dist.barrier()
+    return 6
+
+
 # Each job, its number of steps, and the most warnings that it may get.
 VALID = {
     until_a_step: (9, 2),
     dealt_anew_until_a_step: (12, 2),
+    cycling_and_gathering: (16, 2),
+    gathering_ever_new_sizes: (47, 2),
+    sampling_on_one_rank: (6, 0),
+    breaking_with_a_batch_in_hand: (2, 0),
     agreeing_on_each_batch: (4, 2),
     agreeing_after_a_send: (4, 2),
     polling_a_buffer: (4, 3),
@@ -266,11 +329,12 @@ EMPTY = [
 ]
 
 
-def random_loop(make, seed):
+def random_loop(make, seed, *, may_join=True):
     """Return a job with random batch counts, in a loop of a random shape."""
     generator = random.Random(seed)
     sizes = shards.random_passes(generator)
     max_steps, meets, joins = (generator.random() < chance for chance in (0.5, 0.3, 0.15))
+    joins &= may_join
     reduces_loss = generator.random() < 0.3 and not joins
 
     def job(rank):
@@ -337,12 +401,108 @@ class LoaderGuardTests:
         assert "shimkit.lockstep" in outcome.value
 
     @pytest.mark.parametrize("job", VALID)
-    def test_a_valid_job_finishes(self, make, job):
+    def test_a_valid_job_finishes_and_waits_for_no_timer(self, make, job):
         steps, most_warnings = VALID[job]
-        with shards.fast_clock() if job is with_a_slow_save else contextlib.nullcontext():
+        with shards.fast_clock() if job is with_a_slow_save else shards.without_timers():
             seen = observe(lambda rank: job(make(), rank))
         assert seen.results == [steps, steps]
         assert len(seen.warnings) <= most_warnings, seen.warnings
+
+    def test_send_and_recv_make_no_rank_wait(self, make):
+        with shards.without_timers():
+            seen = observe(lambda rank: collecting(make(), rank), 3)
+        assert (seen.results, seen.warnings) == ([6] * 3, [])
+
+    def test_no_stack_is_sampled(self, make):
+        """`sys._current_frames` can deadlock Python 3.11.0 to 3.11.8."""
+
+        def job(rank):
+            events = set()
+            sys.addaudithook(lambda event, _: events.add(event))
+            loop = make()
+            loop.train(loop.stream(2, 0, pause_when_empty=0.4 * rank), 2)
+            return "sys._current_frames" in events
+
+        assert completed(job) == [False, False]
+
+    def test_a_thread_may_wait_on_the_store(self, make):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+
+        def job(rank):
+            dist.destroy_process_group()
+            store = dist.TCPStore("127.0.0.1", port, 2, rank == 0)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+            threading.Thread(target=store.wait, args=[["stop"]], daemon=True).start()
+            time.sleep(0.2)
+            loop = make()
+            loop.train(loop.stream(2), 2)
+            try:
+                loop.train(loop.stream(3 - rank), 1)
+            except shimkit.EmptyShardError:
+                return "named"
+
+        assert observe(job).outcomes[1].value == "named"
+
+    def test_epochs_do_not_grow_a_file_rendezvous(self, make):
+        def job(rank):
+            store = dist.distributed_c10d._get_default_store()
+            while isinstance(store, dist.PrefixStore):
+                store = store.underlying_store
+            path, loop, sizes = Path(store.path), make(), []
+            loader = loop.stream(1)
+            for epochs in (10, 100):
+                loop.train(loader, epochs)
+                files = [path, *path.parent.glob(f"{path.name}.*")]
+                sizes.append([file.stat().st_size for file in files])
+            return sizes
+
+        for (store_before, *_), (store_after, *notes) in completed(job):
+            assert store_after == store_before
+            assert len(notes) == 2
+            assert max(notes) < 2000
+
+    def test_switching_off_leaves_no_thread_and_no_wrapper(self, make):
+        def job(rank):
+            owners = (dist, dist.ProcessGroup, Join)
+            shimkit.disable("all")
+            before = [dict(vars(owner)) for owner in owners]
+            shimkit.enable("*-empty-shard")
+            loop = make()
+            batches = iter(loop.stream(2))
+            loop.step(next(batches))
+            assert "shimkit" in [thread.name for thread in threading.enumerate()]
+            shimkit.disable("all")
+            loop.train(batches, 1)
+            assert "shimkit" not in [thread.name for thread in threading.enumerate()]
+            return [
+                name
+                for owner, values in zip(owners, before, strict=True)
+                for name, value in values.items()
+                if vars(owner)[name] is not value
+            ]
+
+        assert completed(job) == [[], []]
+
+    def test_a_hang_after_a_routine_collective_is_named(self, make):
+        def job(rank):
+            loop = make()
+            for batch in loop.stream(4 if rank else 6):
+                dist.all_reduce(torch.ones(1))
+                loop.step(batch)
+            dist.all_reduce(torch.ones(1))  # It meets the one of rank 0's next step.
+            dist.barrier()
+
+        assert_reported(observe(job).outcomes[1], self.name, 1, 0, "uneven")
+
+    def test_a_device_backends_gather_is_checked(self, make):
+        def job(rank):
+            loop = make()
+            for batch in loop.stream(3 - rank):
+                loop.step(batch)
+            dist.all_gather_into_tensor(torch.zeros(2), torch.ones(1))
+
+        assert_reported(observe(job, backend="cpu:gloo").outcomes[1], self.name, 1, 0, "uneven")
 
     @pytest.mark.parametrize("job", EMPTY)
     def test_an_empty_shard_raises_at_the_next_collective(self, make, job):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import runpy
 import socket
 import subprocess
@@ -112,13 +113,22 @@ def fingerprint(model):
     return weights, torch.get_rng_state().tolist(), random.random(), collectives
 
 
+def collect_on_rank_0():
+    """Gloo counts `send` and `recv`, so with two peers rank 0's count is ahead for good."""
+    if dist.get_rank():
+        dist.send(torch.ones(1), 0)
+    else:
+        for peer in range(1, dist.get_world_size()):
+            dist.recv(torch.zeros(1), peer)
+
+
 def completed(function):
     return results_of(run_ranks(function))
 
 
-def unguarded(function, deadline=120, ranks=2):
+def unguarded(function, deadline=120, ranks=2, backend="gloo"):
     with switched(off=["*-empty-shard"]):
-        return run_ranks(function, ranks, deadline, until_stuck=True)
+        return run_ranks(function, ranks, deadline, until_stuck=True, backend=backend)
 
 
 class Observed(NamedTuple):
@@ -134,7 +144,7 @@ class Observed(NamedTuple):
         return bool(self.warnings) or any(o.error == "EmptyShardError" for o in self.outcomes)
 
 
-def observe(function, ranks=2, *, until_warned=False):
+def observe(function, ranks=2, *, until_warned=False, backend="gloo"):
     """Run a job with its warnings recorded, and not raised as they are elsewhere in the tests."""
     with tempfile.TemporaryDirectory() as folder:
 
@@ -151,7 +161,10 @@ def observe(function, ranks=2, *, until_warned=False):
         def warned():
             return [path.read_text() for path in sorted(Path(folder).glob("*.txt"))]
 
-        outcomes = run_ranks(recording, ranks, 60, until=lambda: until_warned and bool(warned()))
+        def is_named():
+            return until_warned and bool(warned())
+
+        outcomes = run_ranks(recording, ranks, 60, until=is_named, backend=backend)
         return Observed(outcomes, warned())
 
 
@@ -164,16 +177,17 @@ def random_passes(generator, ranks=2, passes=3):
     ]
 
 
-def assert_follows_the_rule(job, ranks=2, *, must_raise):
+def assert_follows_the_rule(job, ranks=2, *, must_raise, backend="gloo"):
     """A job that finishes and trains without the guards does so with them. Any other is named.
 
     `job` returns its number of steps. Return whether it is valid.
     """
-    off = unguarded(job, ranks=ranks)
+    off = unguarded(job, ranks=ranks, backend=backend)
     if all(outcome.kind == "returned" and outcome.value for outcome in off):
-        assert observe(job, ranks).results == results_of(off)
+        with without_timers():
+            assert observe(job, ranks, backend=backend).results == results_of(off)
         return True
-    on = observe(job, ranks, until_warned=not must_raise)
+    on = observe(job, ranks, until_warned=not must_raise, backend=backend)
     assert on.is_named, (off, on)
     if must_raise:
         assert any(outcome.error == "EmptyShardError" for outcome in on.outcomes), (off, on)
@@ -181,6 +195,8 @@ def assert_follows_the_rule(job, ranks=2, *, must_raise):
 
 
 def assert_drift_gets_one_warning(job, trainer, steps):
+    with without_timers():
+        assert observe(job).results == [steps, steps]
     seen = observe(job)
     assert seen.results == [steps, steps]
     (warning,) = seen.warnings
@@ -207,6 +223,7 @@ def assert_reported(outcome, trainer, rank, epoch, fault="empty", ranks=2):
     assert outcome.value.startswith(headline), outcome.value
     assert "Likely causes:\n  - " in outcome.value
     assert "Remedies:\n  - " in outcome.value
+    assert re.search(r"set SHIMKIT_DISABLE=\w+(-fabric)?-empty-shard\.$", outcome.value)
     assert outcome.traceback.count("Likely causes:") == 1
 
 
@@ -242,7 +259,17 @@ def fast_clock(factor=200):
     """Speed up the guards' clock, so that a second of a test stands for minutes."""
     start = time.monotonic()
     clock = mock.Mock(sleep=time.sleep, monotonic=lambda: (time.monotonic() - start) * factor)
-    with mock.patch("shimkit._shards.monitor.time", clock):
+    with mock.patch("shimkit._shards.peers.time", clock):
+        yield
+
+
+@contextlib.contextmanager
+def without_timers():
+    """Stop the watchdog, and let no wait run out. A job that would wait for either now hangs."""
+    with (
+        mock.patch("shimkit._shards.watchdog._TICK", 3600),
+        mock.patch("shimkit._shards.peers._SILENT_FOR", 3600),
+    ):
         yield
 
 

@@ -9,14 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from shimkit._shards.collectives import rank_and_world_size
-from shimkit._shards.loader_watch import (
-    NO_BATCH,
-    LoaderWatch,
-    loop_monitor,
-    reporter_for,
-    run_backward,
-)
+from shimkit._shards.collectives import rank_and_world_size, track_joins
+from shimkit._shards.loader_watch import NO_BATCH, LoaderWatch, reporter_for, run_backward
+from shimkit._shards.loop_monitor import open_loop_monitor
 from shimkit._shards.message import Reporter
 from shimkit._shards.monitor import innermost
 from shimkit.patching import Patch, Seen, Upstream, Window
@@ -29,7 +24,7 @@ PATCH = Patch(
     cause="DataLoaderShard ends like any finished epoch, and DataLoaderDispatcher broadcasts a "
     "batch of None.",
     cure="Raises EmptyShardError if that rank enters a collective while a peer waits for it in a "
-    "backward pass, or in place of the dispatcher's crash. Warns where the job may be valid.",
+    "step, or in place of the dispatcher's crash. Warns where the job may be valid.",
     window=Window("1.0.0", fault_is_older=True),
     upstream="https://github.com/huggingface/transformers/issues/32090",
     needs=("torch",),
@@ -42,7 +37,9 @@ _dispatched_any: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
 def _reporter() -> Reporter:
-    return reporter_for("accelerate", "set dispatch_batches=True, so that rank 0 reads for all")
+    return reporter_for(
+        PATCH.id, "accelerate", "set dispatch_batches=True, so that rank 0 reads for all"
+    )
 
 
 def _watch_of(loader: Any) -> LoaderWatch:
@@ -86,14 +83,18 @@ def _skip_first_batches(upstream: Upstream, dataloader: Any, *args: Any, **kwarg
     return rest
 
 
-@PATCH.wraps("accelerate.accelerator", "Accelerator.backward")
-def _backward(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
-    return run_backward(upstream, self, *args, **kwargs)
+PATCH.wraps("accelerate.accelerator", "Accelerator.backward")(run_backward)
+track_joins(PATCH)
 
 
+@PATCH.wraps("accelerate.accelerator", "Accelerator.prepare")  # DeepSpeed bypasses the other.
 @PATCH.wraps("accelerate.accelerator", "Accelerator.prepare_model")
-def _prepare_model(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
-    loop_monitor(_reporter())  # Ahead of DDP's first collective, so all ranks have a note.
+def _prepare(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Ahead of the model's first collective, so that every rank has a note by then."""
+    import torch
+
+    if any(isinstance(each, torch.nn.Module) for each in (*args, *kwargs.values())):
+        open_loop_monitor(_reporter())
     return upstream(self, *args, **kwargs)
 
 
@@ -117,6 +118,7 @@ def _iterate_dispatcher(upstream: Upstream, self: Any) -> Iterator[Any]:
             raise
         trainer = innermost()
         reporter = Reporter(
+            PATCH.id,
             f"accelerate (under {trainer.reporter.trainer})" if trainer else "accelerate",
             rank_and_world_size(),
             causes=(

@@ -52,7 +52,8 @@ class _Run:
     has_trained: bool = False
     pass_is_over: bool = False
     empty_passes: int = 0
-    step_of_empty_pass: int | None = None
+    batches_at_broadcast: int | None = None
+    step_of_extra_broadcast: int | None = None
     evaluation_communicated: bool = False
 
     def end_pass(self, trainer: Any, step: int, *, ran_out: bool, was_empty: bool = False) -> None:
@@ -70,7 +71,7 @@ def _run_of(trainer: Any, *, is_trial: bool = False) -> Iterator[_Run]:
     place, key = (trainer.global_rank, trainer.world_size), id(trainer)
     outer = _runs.get(key)
     with monitored_run(
-        Reporter("Lightning", place, _CAUSES, _REMEDIES, _UNEVEN_REMEDIES)
+        Reporter(PATCH.id, "Lightning", place, _CAUSES, _REMEDIES, _UNEVEN_REMEDIES)
     ) as monitor:
         try:
             _runs[key] = _Run(monitor, is_trial)
@@ -79,13 +80,6 @@ def _run_of(trainer: Any, *, is_trial: bool = False) -> Iterator[_Run]:
             del _runs[key]
             if outer:
                 _runs[key] = outer
-
-
-@_wraps("trainer.trainer", "Trainer._run")
-def _run(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
-    if self.world_size > 1:
-        track_joins()  # A hook may enter one before the loops start.
-    return upstream(self, *args, **kwargs)
 
 
 @_wraps("trainer.trainer", "Trainer._run_stage")
@@ -139,7 +133,6 @@ def _run_epoch(upstream: Upstream, self: Any, data_fetcher: Any) -> Any:
         run.has_trained, run.empty_passes = True, 0
     elif was_empty:
         run.empty_passes += 1
-        run.step_of_empty_pass = step
         if not (run.is_trial or _allows_empty(self.trainer) or is_inside_join()):
             _judge_empty_pass(run, self.trainer)
     monitor.warn_of_drift()
@@ -152,6 +145,11 @@ def _allows_empty(trainer: Any) -> bool:
     return any(
         getattr(each, flag, False) for each in (trainer.lightning_module, trainer.datamodule)
     )
+
+
+def _broadcasts(trainer: Any) -> bool:
+    """Say whether this release broadcasts its stop signal ahead of each fetch."""
+    return hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
 
 
 def _judge_empty_pass(run: _Run, trainer: Any) -> None:
@@ -180,9 +178,13 @@ def _advance(upstream: Upstream, self: Any, data_fetcher: Any) -> Any:
 @_wraps(_EPOCH_LOOP, "_TrainingEpochLoop._broadcast_sigterm_tensor", optional=True)
 def _before_each_fetch(upstream: Upstream, self: Any) -> Any:
     """Newer releases broadcast here, even in an empty pass, and would swallow our error."""
-    run = _runs.get(id(self.trainer))
-    if run and (run.monitor.is_checking or run.step_of_empty_pass == self._batches_that_stepped):
-        run.monitor.check_before("broadcast")
+    if run := _runs.get(id(self.trainer)):
+        run.monitor.cancel_checks()  # A peer that is still in its epoch has the same broadcast.
+        if run.batches_at_broadcast == run.monitor.progress.batches:
+            run.step_of_extra_broadcast = self._batches_that_stepped
+        run.batches_at_broadcast = run.monitor.progress.batches
+        if run.step_of_extra_broadcast == self._batches_that_stepped:
+            run.monitor.check_before("broadcast")
     return upstream(self)
 
 
@@ -205,7 +207,7 @@ def _pre_backward(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> A
     if (run := _runs.get(id(trainer))) and run.pass_is_over and run.monitor.phase is Phase.STEP:
         syncs = getattr(self.model, "require_backward_grad_sync", False)
         is_early = not trainer.fit_loop.epoch_loop._accumulated_batches_reached()
-        if syncs and is_early and self._model_averaging_period is None:
+        if syncs and is_early and _broadcasts(trainer) and self._model_averaging_period is None:
             group = run.monitor.groups and run.monitor.groups.name_of(self.model.process_group)
             run.monitor.check_before("gradient sync", group or "")
     return upstream(self, *args, **kwargs)
@@ -249,16 +251,20 @@ def _on_evaluation_end(upstream: Upstream, self: Any) -> Any:
 def _end_evaluation(run: _Run, trainer: Any) -> None:
     # The peers' first batch broadcast DDP's buffers. This rank's next step will pair with that,
     # unless the release broadcasts its stop signal first.
-    signals = hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
     will_sync = getattr(trainer.strategy.model, "will_sync_module_buffers", bool)
     owes_broadcast = (
-        run.is_fitting and not (signals or run.monitor.progress.evaluated) and will_sync()
+        run.is_fitting
+        and not (_broadcasts(trainer) or run.monitor.progress.evaluated)
+        and will_sync()
     )
     if owes_broadcast:
         run.monitor.stop_checking()
     run.monitor.end_evaluation(
         communicated=run.evaluation_communicated, can_tell=not owes_broadcast
     )
+
+
+track_joins(PATCH)
 
 
 @PATCH.reproducer

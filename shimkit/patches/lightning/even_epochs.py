@@ -57,7 +57,7 @@ def _parse_num_batches(upstream: Upstream, stage: Any, *args: Any, **kwargs: Any
     limit = upstream(stage, *args, **kwargs)
     if not (_setting_up and stage == "train"):
         return limit
-    shortest = shortest_length(None if math.isinf(limit) else limit)
+    shortest = shortest_length(None if math.isinf(limit) else limit, PATCH.id)
     return limit if shortest is None else shortest
 
 
@@ -70,9 +70,9 @@ def _fetch(upstream: Upstream, self: Any) -> Any:
     try:
         batch = upstream(self)
     except StopIteration:
-        all_have_a_batch(False, fetched, loaders)
+        all_have_a_batch(False, fetched, loaders, PATCH.id)
         raise
-    if all_have_a_batch(True, fetched, loaders):
+    if all_have_a_batch(True, fetched, loaders, PATCH.id):
         return batch
     self.fetched, self.done = fetched, True
     for loader in loaders.flattened:

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from shimkit._shards.loader_watch import LoaderWatch, loop_monitor, reporter_for, run_backward
+from shimkit._shards.collectives import track_joins
+from shimkit._shards.loader_watch import LoaderWatch, reporter_for, run_backward
+from shimkit._shards.loop_monitor import open_loop_monitor
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
@@ -18,7 +20,7 @@ PATCH = Patch(
     cause="The loader from Fabric.setup_dataloaders ends like any finished epoch, whatever the "
     "other ranks hold.",
     cure="Raises EmptyShardError if that rank enters a collective while a peer waits for it in a "
-    "backward pass. Warns where the job may be valid.",
+    "step. Warns where the job may be valid.",
     window=Window("2.2.0", fault_is_older=True),
     needs=("torch",),
 )
@@ -32,15 +34,14 @@ _watches: WeakKeyDictionary[Any, LoaderWatch] = WeakKeyDictionary()
 @PATCH.wraps("lightning.fabric.wrappers", "_FabricDataLoader.__iter__")
 def _iterate(upstream: Upstream, self: Any) -> Iterator[Any]:
     if self not in _watches:
-        _watches[self] = LoaderWatch(reporter_for(_NAME))
+        _watches[self] = LoaderWatch(reporter_for(PATCH.id, _NAME))
     has_loaded_state = getattr(self._dataloader, "next_iter_state", None) is not None  # torchdata
     yield from _watches[self].over(upstream(self), self._num_iter_calls, resumed=has_loaded_state)
 
 
-@PATCH.wraps("lightning_fabric.fabric", "Fabric.backward")
-@PATCH.wraps("lightning.fabric.fabric", "Fabric.backward")
-def _backward(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
-    return run_backward(upstream, self, *args, **kwargs)
+PATCH.wraps("lightning_fabric.fabric", "Fabric.backward")(run_backward)
+PATCH.wraps("lightning.fabric.fabric", "Fabric.backward")(run_backward)
+track_joins(PATCH)
 
 
 @PATCH.wraps("lightning_fabric.fabric", "Fabric.setup")
@@ -48,7 +49,8 @@ def _backward(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
 @PATCH.wraps("lightning_fabric.fabric", "Fabric.setup_module")
 @PATCH.wraps("lightning.fabric.fabric", "Fabric.setup_module")
 def _setup(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
-    loop_monitor(reporter_for(_NAME))  # Ahead of DDP's first collective, so all ranks have a note.
+    """Ahead of the model's first collective, so that every rank has a note by then."""
+    open_loop_monitor(reporter_for(PATCH.id, _NAME))
     return upstream(self, *args, **kwargs)
 
 

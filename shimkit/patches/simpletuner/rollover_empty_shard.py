@@ -1,14 +1,14 @@
 """A rank that the re-split between two epochs leaves with no samples is not told so."""
 
+import contextlib
 import functools
 import sys
 import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from shimkit._core.errors import EmptyShardError
-from shimkit._shards.message import describe
-from shimkit.patching import Patch, Seen, Upstream, Window
+from shimkit._shards.message import Reporter
+from shimkit.patching import Patch, Seen, Upstream, Window, temporarily
 
 PATCH = Patch(
     "simpletuner-rollover-empty-shard",
@@ -34,23 +34,15 @@ def _check_each_resplit(upstream: Upstream, self: Any, epoch: int) -> Any:
 
     # The check goes on each instance, not on the base class, so that it sees the work of a
     # subclass that tops its shard up after super(). Start-up's split never meets it.
-    shadowed = []
-    try:
+    with contextlib.ExitStack() as checks:
         for name, backend in StateTracker.get_data_backends().items():
-            metadata: Any = backend.get("metadata_backend")
-            if hasattr(metadata, SPLIT):
-                shadowed.append((metadata, vars(metadata).get(SPLIT)))
+            if hasattr(metadata := backend.get("metadata_backend"), SPLIT):
                 check = functools.partial(_check, self, name, backend, epoch)
-                vars(metadata)[SPLIT] = functools.partial(_then, getattr(metadata, SPLIT), check)
+                checks.enter_context(temporarily(metadata, SPLIT, functools.partial(_then, check)))
         return upstream(self, epoch)
-    finally:
-        for metadata, own_split in reversed(shadowed):
-            vars(metadata).pop(SPLIT, None)
-            if own_split is not None:
-                vars(metadata)[SPLIT] = own_split
 
 
-def _then(split: Upstream, check: Callable[[], None], /, *args: Any, **kwargs: Any) -> Any:
+def _then(check: Callable[[], None], split: Upstream, /, *args: Any, **kwargs: Any) -> Any:
     result = split(*args, **kwargs)
     check()
     return result
@@ -64,21 +56,13 @@ def _check(trainer: Any, name: str, backend: dict[str, Any], epoch: int) -> None
     version = getattr(sys.modules["simpletuner"], "__version__", None)
     if Window("0", "4.5.2").place(version, "") == "after":
         remedies.append("pass --allow_dataset_oversubscription, which pads short buckets")
-    raise EmptyShardError(
-        describe(
-            "SimpleTuner",
-            rank=trainer.accelerator.process_index,
-            world_size=trainer.accelerator.num_processes,
-            epoch=epoch,
-            detail=f"(id={name}) {PHRASE} for this rank when it was split again.",
-            causes=[
-                "re-bucketing, as under crop_aspect=random, made buckets too small to reach every "
-                "rank",
-                "samples were filtered out of the cache since the last split",
-            ],
-            remedies=remedies,
-        )
+    causes = (
+        "re-bucketing, as under crop_aspect=random, made buckets too small to reach every rank",
+        "samples were filtered out of the cache since the last split",
     )
+    place = (trainer.accelerator.process_index, trainer.accelerator.num_processes)
+    detail = f"(id={name}) {PHRASE} for this rank when it was split again."
+    raise Reporter(PATCH.id, "SimpleTuner", place, causes, remedies).error(epoch, detail)
 
 
 def samples_in(backend: dict[str, Any]) -> int:

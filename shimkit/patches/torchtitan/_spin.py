@@ -20,7 +20,7 @@ _REMEDIES = (
 
 
 def reporter_at(place: tuple[int, int]) -> Reporter:
-    return Reporter("torchtitan", place, _CAUSES, _REMEDIES)
+    return Reporter("torchtitan-empty-shard", "torchtitan", place, _CAUSES, _REMEDIES)
 
 
 class Streak:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from shimkit._shards.collectives import is_inside_join
+from shimkit._shards.collectives import is_inside_join, track_joins
 from shimkit._shards.message import Reporter
 from shimkit._shards.monitor import Monitor, innermost, monitored_run
 from shimkit._shards.notes import Phase
@@ -69,7 +69,7 @@ def _run_of(trainer: Any) -> Iterator[_Run]:
     place = (args.process_index, args.world_size)
     outer = _runs.get(key)
     with monitored_run(
-        Reporter("transformers Trainer", place, uneven_remedies=remedies)
+        Reporter(PATCH.id, "transformers Trainer", place, uneven_remedies=remedies)
     ) as monitor:
         try:
             _runs[key] = _Run(monitor)
@@ -205,6 +205,9 @@ def _after_last_evaluation_batch(upstream: Upstream, self: Any) -> Any:
     return upstream(self)
 
 
+track_joins(PATCH)
+
+
 @PATCH.reproducer
 def _reproduce() -> Seen:
     import torch
@@ -224,7 +227,7 @@ def _reproduce() -> Seen:
         )
         rows = [{"input": torch.ones(1)}] * 3
         # Or accelerate's guard would speak in our place.
-        with monitored_run(Reporter("the reproducer", (0, 1))):
+        with monitored_run(Reporter(PATCH.id, "the reproducer", (0, 1))):
             return Trainer(torch.nn.Linear(1, 1), arguments, train_dataset=rows).train().global_step
 
     outcomes = run_ranks(train)

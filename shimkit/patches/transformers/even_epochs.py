@@ -3,7 +3,7 @@
 The ranks agree on the training loader's length, and vote on each batch (`_shards/lockstep.py`).
 """
 
-import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +11,12 @@ from typing import Any
 from shimkit._shards.collectives import has_peers
 from shimkit._shards.lockstep import (
     Lockstep,
+    in_lockstep,
     reads_ahead_of_base,
     shortest_length,
     vote_below_read_ahead,
 )
-from shimkit.patching import Patch, Seen, Upstream, Window
+from shimkit.patching import Patch, Seen, Upstream, Window, temporarily
 
 PATCH = Patch(
     "transformers-even-epochs",
@@ -48,16 +49,17 @@ class _Run:
 _runs: list[_Run] = []
 
 
-class _OwnLoader(Lockstep[Any]):
+class _OwnLoader(Lockstep):
     """Stands for a training loader that is not accelerate's."""
 
-    @property  # type: ignore[misc]
+    @property  # type: ignore[misc,unused-ignore]
     def __class__(self) -> Any:
         return self.__wrapped__.__class__
 
     def __iter__(self) -> Iterator[Any]:
         run = _run_of(self)
-        return super().__iter__() if run and run.is_opening_epoch else iter(self.__wrapped__)
+        loader = self.__wrapped__
+        return in_lockstep(loader, PATCH.id) if run and run.is_opening_epoch else iter(loader)
 
     def __len__(self) -> int:
         return _at_most_shortest(self, len(self.__wrapped__))
@@ -80,33 +82,15 @@ def _adopt(run: _Run, loader: Any) -> Any:
     return loader
 
 
-@contextlib.contextmanager
-def _adopting_next_loader(trainer: Any, run: _Run) -> Iterator[None]:
-    """Shadow the method on the instance, so that a subclass's own loader is seen too."""
+def _adopt_training_loader(run: _Run, upstream: Upstream) -> Any:
     from accelerate.data_loader import DataLoaderDispatcher
     from transformers.trainer_utils import has_length
 
-    name = "get_train_dataloader"
-    own = {name: vars(trainer)[name]} if name in vars(trainer) else {}
-
-    def restore() -> None:
-        if vars(trainer).get(name) is get_and_adopt:
-            del vars(trainer)[name]
-            vars(trainer).update(own)
-
-    def get_and_adopt() -> Any:
-        restore()
-        loader = trainer.get_train_dataloader()
-        if isinstance(loader, DataLoaderDispatcher | Lockstep) or _run_of(loader):
-            return loader
-        run.length = shortest_length(len(loader) if has_length(loader) else None)
-        return _adopt(run, loader)
-
-    vars(trainer)[name] = get_and_adopt
-    try:
-        yield
-    finally:
-        restore()
+    loader = upstream()
+    if isinstance(loader, DataLoaderDispatcher | Lockstep) or _run_of(loader):
+        return loader
+    run.length = shortest_length(len(loader) if has_length(loader) else None, PATCH.id)
+    return _adopt(run, loader)
 
 
 @PATCH.wraps("transformers.trainer", "Trainer._inner_training_loop")
@@ -116,7 +100,9 @@ def _inner_training_loop(upstream: Upstream, self: Any, *args: Any, **kwargs: An
     run = _Run(self.callback_handler)
     _runs.append(run)
     try:
-        with _adopting_next_loader(self, run):
+        # On the instance, so that a subclass's own loader is seen too.
+        adopt = functools.partial(_adopt_training_loader, run)
+        with temporarily(self, "get_train_dataloader", adopt, once=True):
             return upstream(self, *args, **kwargs)
     finally:
         _runs.pop()
@@ -142,7 +128,8 @@ def _once_epoch_is_open(upstream: Upstream, self: Any, *args: Any, **kwargs: Any
 def _iterate(upstream: Upstream, self: Any) -> Iterator[Any]:
     run = _run_of(self)
     batches: Iterator[Any] = upstream(self)
-    return vote_below_read_ahead(self, batches) if run and run.is_opening_epoch else batches
+    votes = run and run.is_opening_epoch
+    return vote_below_read_ahead(self, batches, PATCH.id) if votes else batches
 
 
 @PATCH.wraps(_LOADERS, "DataLoaderAdapter.__len__")

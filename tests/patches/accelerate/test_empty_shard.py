@@ -1,15 +1,17 @@
 import os
+import warnings
 from unittest import mock
 
 import accelerate
 import pytest
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
 from packaging.version import Version
 from torch.utils.data import DataLoader
 
 import shimkit
-from shimkit._rigs.ranks import run_ranks
+from shimkit._rigs.ranks import results_of, run_ranks
 from support import resume as oracle
 from support import resume_accelerate, shard_loops, shards
 from support.patches import assert_three_ways, switched
@@ -126,7 +128,42 @@ def test_a_compiled_step_is_not_recompiled_for_each_batch():
         with torch.compiler.set_stance("fail_on_recompile"):
             loop.train(loader, 2)
 
-    assert_reported(observe(job).outcomes[1], "accelerate", 1, 2)
+    (warning,) = observe(job, until_warned=True).warnings
+    assert warning.startswith("accelerate: empty shard on rank 1 of 2 in epoch 2.")
+
+
+def test_a_whole_step_compiles_as_one_graph():
+    def job(rank):
+        torch._dynamo.config.trace_autograd_ops = True
+        loop, net = Loop(), torch.nn.Linear(1, 1)
+        step = torch.compile(
+            lambda x: loop.backward(net(x).sum()), backend="aot_eager", fullgraph=True
+        )
+        for batch in loop.stream(3):
+            step(batch["x"])
+        return net.bias.grad.item()
+
+    assert completed(job) == [3, 3]
+
+
+def test_the_compiler_sees_nothing_of_the_wrappers_of_collectives():
+    def job(rank):
+        loop = Loop()
+
+        @torch.compile(backend="eager")
+        def meet(x):
+            dist.barrier()
+            dist.all_reduce(x, async_op=True).wait()
+            return x.sin()
+
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for batch in loop.stream(4):
+                meet(batch["x"])
+                loop.step(batch)
+        return dict(torch._dynamo.utils.counters["frames"]), [str(w.message) for w in caught]
+
+    assert completed(job) == results_of(unguarded(job))
 
 
 def test_an_empty_evaluation_shard_is_named():
@@ -170,10 +207,10 @@ def test_lockstep_keeps_a_resume_exact(habits, monkeypatch):
 def emptied_until_a_restart(rank):
     # Under torchrun's lasting store, Gloo needs keys of its own for each attempt.
     attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
-    store = torch.distributed.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+    store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
     with mock.patch("shimkit._shards.collectives.Groups.store", return_value=store):
-        own_keys = torch.distributed.PrefixStore(attempt, store)
-        torch.distributed.init_process_group("gloo", store=own_keys, rank=rank, world_size=2)
+        own_keys = dist.PrefixStore(attempt, store)
+        dist.init_process_group("gloo", store=own_keys, rank=rank, world_size=2)
         sizes = [(2,), (2, 0) if attempt == "0" else (2,)]
         print(f"attempt {attempt} took {shard_loops.training(Loop, sizes)(rank)} steps")
 

@@ -275,7 +275,7 @@ VALID = {
 @pytest.mark.parametrize("case", VALID)
 def test_valid_runs_complete(case, on):
     job, steps = VALID[case]
-    with switched(on=on):
+    with switched(on=on), shards.without_timers():
         seen = observe(job)
     assert seen.results == [steps, steps]
     assert bool(seen.warnings) == ("empty at first" in case)
@@ -347,7 +347,7 @@ def test_a_peer_that_is_slow_to_go_on_is_still_named():
         def on_train_batch_end(self, *args):
             time.sleep(3 if (self.global_rank, self.global_step) == (0, 1) else 0)
 
-    with mock.patch("shimkit._shards.arrivals._SILENT_FOR", 2.5):
+    with mock.patch("shimkit._shards.peers._SILENT_FOR", 2.5):
         seen = observe(lambda rank: fit(stream(1 if rank else 2), model=Slow(), **saving()))
     assert_reported(seen.outcomes[1], NAME, 1, 0, "uneven")
 
@@ -373,6 +373,21 @@ def drifting(rank):
 
 def test_ranks_that_drift_get_one_warning():
     shards.assert_drift_gets_one_warning(drifting, NAME, steps=12)
+
+
+@pytest.mark.parametrize("drifts", [False, True])
+def test_send_and_recv_make_no_rank_wait(drifts):
+    class Collecting(Syncing):
+        def on_train_batch_end(self, *args):
+            shards.collect_on_rank_0()
+
+    def job(rank):
+        options = {"val_check_interval": 2, "check_val_every_n_epoch": None} if drifts else saving()
+        rows = stream(3 if drifts and rank else 2)
+        return fit(rows, model=Collecting(), validation=stream(3), max_steps=6, **options)
+
+    with shards.without_timers():
+        assert observe(job, 3).results == [6] * 3
 
 
 def random_job(seed):

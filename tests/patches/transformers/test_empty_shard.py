@@ -260,7 +260,22 @@ def test_ranks_may_meet_from_different_callbacks():
             if args.process_index == 1 and state.global_step == 3:
                 torch.distributed.barrier()
 
-    assert completed(lambda rank: train(stream(3), callbacks=[Meet()])) == [6, 6]
+    with shards.without_timers():
+        assert observe(lambda rank: train(stream(3), callbacks=[Meet()])).results == [6, 6]
+
+
+@pytest.mark.parametrize("drifts", [False, True])
+def test_send_and_recv_make_no_rank_wait(drifts):
+    class Collect(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            shards.collect_on_rank_0()
+
+    def job(rank):
+        options = {} if drifts else {"eval_strategy": "epoch"}
+        return train(stream(3 if drifts and rank else 2), callbacks=[Collect()], **options)
+
+    with shards.without_timers():
+        assert observe(job, 3).results == [6] * 3
 
 
 def test_dispatching_from_an_empty_rank_gives_one_report():
@@ -288,7 +303,8 @@ VALID = {
 @pytest.mark.parametrize("case", VALID)
 def test_valid_runs_complete(case):
     job, steps = VALID[case]
-    seen = observe(job)
+    with shards.without_timers():
+        seen = observe(job)
     assert seen.results == [steps, steps]
     assert len(seen.warnings) == ("different epochs" in case)
 

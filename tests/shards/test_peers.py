@@ -10,9 +10,13 @@ import pytest
 import torch.distributed as dist
 
 from shimkit import EmptyShardError
+from shimkit._shards.board import Board
+from shimkit._shards.ledger import Ledger
 from shimkit._shards.message import Reporter, name_ranks
-from shimkit._shards.monitor import Monitor
-from shimkit._shards.notes import Board, Phase
+from shimkit._shards.notes import Phase, Wait
+from shimkit._shards.peers import Peers
+
+BARRIER = Wait("world", frozenset(Phase) - {Phase.BETWEEN_EPOCHS}, "barrier")
 
 
 class CountingStore:
@@ -33,14 +37,14 @@ class CountingStore:
 class OneGroup:
     world = "world"
 
-    def __init__(self, store, rank, members):
-        self.store, self.rank, self._members, self.issued = lambda: store, rank, members, 0
+    def __init__(self, rank, members):
+        self.rank, self.world_size, self._members, self.issued = rank, len(members), members, 0
 
     def are_alive(self):
         return True
 
     def timeout(self):
-        return 600
+        return None
 
     def counts(self):
         return {self.world: self.issued}
@@ -49,62 +53,65 @@ class OneGroup:
         return {self.world: self._members}
 
 
-def monitors_on(store, world_size, run=1):
+class Rank(Ledger):
+    is_paused = False  # These ranks share a process.
+
+    def __init__(self, store, rank, members, run):
+        reporter = Reporter("test-guard", "test", (rank, len(members)))
+        super().__init__(reporter, OneGroup(rank, members), run)
+        self.peers = Peers(self, self.groups, Board(store))
+        self.peers.post()
+
+    def begin_step(self):
+        self.enter(Phase.STEP, self.progress._replace(batches=self.progress.batches + 1))
+        self.groups.issued += 1
+
+    def train(self, steps):
+        for _ in range(steps):
+            self.begin_step()
+            self.enter(Phase.FETCH, self.progress._replace(step=self.progress.step + 1))
+
+    def run_out(self):
+        self.enter(Phase.BETWEEN_EPOCHS, self.progress.after_pass(self.progress.step))
+        self.update(ran_out=True)
+        self.peers.post()
+
+    def stall_in_next_step(self):
+        self.begin_step()
+        self.peers.post()
+
+
+def ranks_on(store, world_size, run=1):
     members = list(range(world_size))
-    monitors = [
-        Monitor(Reporter("test", (rank, world_size)), OneGroup(store, rank, members), run)
-        for rank in members
-    ]
-    for monitor in monitors:
-        monitor.post()
-    return monitors
+    return [Rank(store, rank, members, run) for rank in members]
 
 
-def train(monitor, steps):
-    for _ in range(steps):
-        progress = monitor.progress
-        monitor.enter(Phase.STEP, progress._replace(batches=progress.batches + 1))
-        monitor.groups.issued += 1
-        monitor.enter(Phase.FETCH, monitor.progress._replace(step=progress.step + 1))
-
-
-def run_out(monitor):
-    monitor.enter(Phase.BETWEEN_EPOCHS)
-    monitor.end_pass(monitor.progress.passes, monitor.progress.step, ran_out=True, was_empty=False)
-
-
-def stall_in_next_step(monitor):
-    monitor.enter(Phase.STEP, monitor.progress._replace(batches=monitor.progress.batches + 1))
-    monitor.groups.issued += 1
-    monitor.post()
-
-
-def at_a_barrier(monitors):
+def at_a_barrier(ranks):
     """Return each rank's error. All have arrived before any looks, so that no rank polls twice."""
-    arrived, gone_on = threading.Barrier(len(monitors)), threading.Event()
+    arrived, gone_on = threading.Barrier(len(ranks)), threading.Event()
 
-    def wait(monitor):
-        post = monitor.post
+    def wait(rank):
+        post = rank.peers.post
 
         def post_and_let_the_others_arrive():
-            monitor.post = post
+            rank.peers.post = post
             post()
             arrived.wait()
-            if monitor is not monitors[0]:
+            if rank is not ranks[0]:
                 gone_on.wait()
 
-        monitor.post = post_and_let_the_others_arrive
+        rank.peers.post = post_and_let_the_others_arrive
         try:
-            monitor.check_before("barrier")
+            rank.peers.wait(BARRIER)
         except EmptyShardError as error:
             return str(error)
         finally:
             gone_on.set()
-        monitor.groups.issued += 1
+        rank.groups.issued += 1
         return None
 
-    with ThreadPoolExecutor(len(monitors)) as pool:
-        return list(pool.map(wait, monitors))
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        return list(pool.map(wait, ranks))
 
 
 @pytest.mark.parametrize("world_size", [10, 1000])
@@ -112,15 +119,15 @@ def test_an_epoch_takes_a_few_keys_a_rank_and_leaves_one(world_size):
     store = CountingStore()
     keys_at_first = store.store.num_keys()
     for run in (1, 2) if world_size == 10 else (1,):
-        monitors = monitors_on(store, world_size, run)
+        ranks = ranks_on(store, world_size, run)
         store.keys_touched.clear()
-        for monitor in monitors:
-            train(monitor, 20)
+        for rank in ranks:
+            rank.train(20)
         assert not store.keys_touched, "a step must not touch the store"
-        for monitor in monitors:
-            run_out(monitor)
-            monitor.warn_of_drift()
-        assert at_a_barrier(monitors) == [None] * world_size
+        for rank in ranks:
+            rank.run_out()
+            rank.peers.read()
+        assert at_a_barrier(ranks) == [None] * world_size
         # Three notes written, and two reads by the first rank and two of it.
         assert store.keys_touched.total() == 3 * world_size + 4 * (world_size - 1)
         assert store.store.num_keys() == keys_at_first + world_size
@@ -129,14 +136,14 @@ def test_an_epoch_takes_a_few_keys_a_rank_and_leaves_one(world_size):
 @pytest.mark.parametrize("long_rank", [0, 500])
 def test_naming_999_short_ranks_is_linear_too(long_rank):
     store = CountingStore()
-    monitors = monitors_on(store, 1000)
-    for monitor in monitors:
-        train(monitor, 6)
-    stall_in_next_step(monitors.pop(long_rank))
-    for monitor in monitors:
-        run_out(monitor)
+    ranks = ranks_on(store, 1000)
+    for rank in ranks:
+        rank.train(6)
+    ranks.pop(long_rank).stall_in_next_step()
+    for rank in ranks:
+        rank.run_out()
     store.keys_touched.clear()
-    errors = at_a_barrier(monitors)
+    errors = at_a_barrier(ranks)
     assert all(f"Rank {long_rank} still has data" in error for error in errors)
     assert store.keys_touched.total() < 25 * 1000
     if long_rank:
@@ -145,28 +152,28 @@ def test_naming_999_short_ranks_is_linear_too(long_rank):
 
 def test_a_note_from_another_run_has_no_say():
     store = CountingStore()
-    _, stranded = monitors_on(store, 2)
-    stall_in_next_step(stranded)
-    second = Monitor(Reporter("test", (0, 2)), OneGroup(store, 0, [0, 1]), run=2)
-    run_out(second)
+    _, stranded = ranks_on(store, 2)
+    stranded.stall_in_next_step()
+    second = Rank(store, 0, [0, 1], run=2)
+    second.run_out()
     assert at_a_barrier([second]) == [None]
 
 
 def test_a_note_from_before_a_restart_is_not_read():
     store = CountingStore()
     with mock.patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT="0"):
-        monitors_on(store, 2)
-        assert list(Board(lambda: store).read([0, 1])) == [0, 1]
+        ranks_on(store, 2)
+        assert list(Board(store).read([0, 1])) == [0, 1]
     with mock.patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT="1"):
-        assert Board(lambda: store).read([0, 1]) == {}
+        assert Board(store).read([0, 1]) == {}
 
 
 def test_a_store_that_has_gone_is_tried_once():
     store = CountingStore()
-    (monitor, _) = monitors_on(store, 2)
+    rank, _ = ranks_on(store, 2)
     store.store = mock.Mock(**{"set.side_effect": dist.DistNetworkError("Broken pipe")})
-    run_out(monitor)
-    assert at_a_barrier([monitor]) == [None]
+    rank.run_out()
+    assert at_a_barrier([rank]) == [None]
     assert len(store.store.method_calls) == 1
 
 

@@ -1,0 +1,122 @@
+"""Carries the ranks' notes. Each rank has one, which replaces the one before.
+
+Never through the job's own client of the store: that serves one call at a time, and a thread of the
+job may be waiting in it. Nor in a `file://` store, whose file keeps every value that it is given.
+"""
+
+import atexit
+import contextlib
+import json
+import os
+import socket
+import threading
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+from weakref import WeakKeyDictionary
+
+from shimkit._shards.collectives import Groups
+from shimkit._shards.notes import Note
+
+_KEY = "shimkit-note-"
+_boards: WeakKeyDictionary[Any, "Board | None"] = WeakKeyDictionary()  # By default group.
+
+
+class Board:
+    """It never waits for a note, and never raises."""
+
+    def __init__(self, store: Any) -> None:
+        self.lock = threading.Lock()  # Or a watchdog could post an older note over a newer one.
+        self._store = store  # None once its host has finished, as each try logs a stack trace.
+        self._known_keys: set[str] = set()
+        self._attempt = [os.environ.get(n) for n in ("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT")]
+
+    def post(self, note: Note) -> None:
+        try:
+            if store := self._store:
+                store.set(f"{_KEY}{note.rank}", json.dumps([*self._attempt, note]))
+        except (RuntimeError, OSError):
+            self._store = None
+
+    def read(self, ranks: Iterable[int]) -> dict[int, Note]:
+        """Return the notes of those of `ranks` that have one."""
+        store, keys = self._store, [f"{_KEY}{rank}" for rank in ranks]
+        try:
+            if keys and self._known_keys.issuperset(keys) and hasattr(store, "multi_get"):
+                texts = store.multi_get(keys)
+            else:  # Unlike `get`, `compare_set` does not block on a missing key.
+                texts = [store.compare_set(key, "", " ") for key in keys if store]
+                self._known_keys.update(keys)
+        except (RuntimeError, OSError):
+            self._store, texts = None, []
+        own_node, own_restarts = self._attempt
+        # The store outlives a `torchrun` restart. Each node counts restarts by itself, so another
+        # node's old note is only replaced, which happens ahead of the run's first collective.
+        notes = (
+            Note.from_json(values)
+            for node, restarts, values in map(json.loads, filter(bytes.strip, texts))
+            if node != own_node or restarts == own_restarts
+        )
+        return {note.rank: note for note in notes}
+
+
+class _Files:
+    """As much of a store as a board needs, with one file for each key."""
+
+    def __init__(self, prefix: str, rank: int) -> None:
+        self._prefix, self._pid = prefix, os.getpid()
+        atexit.register(self._remove, f"{prefix}{_KEY}{rank}")
+
+    def _remove(self, own_file: str) -> None:
+        if self._pid == os.getpid():
+            self._prefix = os.devnull + os.sep  # The watchdog's next post fails, and is its last.
+            with contextlib.suppress(OSError):
+                os.remove(own_file)
+
+    def set(self, key: str, text: str) -> None:
+        with self._open(key, "ab") as file:
+            file.truncate(0)
+            file.write(text.encode())
+
+    def compare_set(self, key: str, expected: str, blank: str) -> bytes:
+        with contextlib.suppress(FileNotFoundError), self._open(key, "r+b") as file:
+            return file.read()
+        return blank.encode()
+
+    @contextlib.contextmanager
+    def _open(self, key: str, mode: str) -> Iterator[IO[bytes]]:
+        import fcntl
+
+        with open(self._prefix + key, mode, buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield file
+
+
+def board_of(groups: Groups) -> Board | None:
+    """Return None if the job's store is of another kind, or its host has gone."""
+    import torch.distributed as dist
+
+    if dist.group.WORLD not in _boards:
+        try:
+            _boards[dist.group.WORLD] = Board(_connect(groups.store()))
+        except (RuntimeError, OSError):
+            _boards[dist.group.WORLD] = None
+    return _boards[dist.group.WORLD]
+
+
+def _connect(store: Any) -> Any:
+    import torch.distributed as dist
+
+    base = store
+    while isinstance(base, dist.PrefixStore):
+        base = base.underlying_store
+    if isinstance(base, dist.FileStore) and os.name == "posix":
+        # An earlier job with the same path may have left its notes.
+        job = store.compare_set("shimkit/job", "", uuid.uuid4().hex[:8]).decode()
+        return _Files(f"{os.path.abspath(base.path)}.{job}.", dist.get_rank())
+    if not isinstance(base, dist.TCPStore):
+        raise OSError("a store of another kind")
+    # A new client would keep trying to reach a host that has finished, until the job's timeout.
+    socket.create_connection((base.host, base.port), timeout=10).close()
+    # A clone keeps the prefixes of the keys, but is new in torch 2.8.
+    return store.clone() if hasattr(store, "clone") else dist.TCPStore(base.host, base.port)

@@ -1,0 +1,84 @@
+"""Tells a guard of each collective that is called from Python, just before it is issued.
+
+It wraps the groups' methods, since `torch.compile` knows the functions of `torch.distributed` by
+their identity.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from shimkit._core.patch import Upstream
+from shimkit._core.temporary import temporarily
+from shimkit._shards.collectives import C10D
+
+Listener = Callable[[Any, str], None]  # It is given the group, and the kind of collective.
+
+# How the methods of `ProcessGroup` begin that `torch.distributed`'s collectives end up in.
+_METHODS = ("all", "_allgather", "barrier", "broadcast", "gather", "reduce", "_reduce", "scatter")
+# FSDP gathers its weights as a loop gathers a metric: only the size tells the two apart.
+_SIZED = ("_allgather_base", "all_gather_single")
+# A `DTensor` issues its collectives from C++, as in `full_tensor()` or a gradient norm.
+_PLACEMENTS = "torch.distributed.tensor.placement_types"
+_PLACEMENT_METHODS = (("Shard", "_to_replicate_tensor"), ("Partial", "_reduce_value"))
+
+
+@contextlib.contextmanager
+def intercepting(listener: Listener) -> Iterator[None]:
+    """Only this thread's collectives are reported."""
+    import torch.distributed as dist
+
+    thread = threading.get_ident()
+
+    def of_group(name: str, upstream: Upstream, /, *args: Any, **kwargs: Any) -> Any:
+        if args and threading.get_ident() == thread:
+            is_sized = name in _SIZED and len(args) > 1
+            listener(args[0], f"{name} of {args[1].numel()}" if is_sized else name)
+        return upstream(*args, **kwargs)
+
+    def of_mesh(name: str, upstream: Upstream, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > 3 and threading.get_ident() == thread and not _is_traced(args[1]):
+            listener(args[2].get_group(args[3]), name)
+        return upstream(*args, **kwargs)
+
+    targets: list[tuple[Any, str, Upstream]] = [
+        (dist.ProcessGroup, name, of_group)
+        for name in vars(dist.ProcessGroup)
+        if name.startswith(_METHODS)
+    ]
+    targets.append((dist, "_broadcast_coalesced", of_group))  # DDP's buffers.
+    for kind, name in _PLACEMENT_METHODS:
+        targets.append((getattr(sys.modules.get(_PLACEMENTS), kind, None), name, of_mesh))
+    dynamo = sys.modules.get("torch._dynamo")
+    with contextlib.ExitStack() as stack:
+        for owner, name, fix in targets:
+            if callable(getattr(owner, name, None)):
+                named = functools.partial(dynamo.disable(fix) if dynamo else fix, name)
+                stack.enter_context(temporarily(owner, name, named))
+                if dynamo:  # Or it compiles the wrapper anew for each shape, after a graph break.
+                    wrapper = vars(owner)[name]
+                    wrapper.__code__ = wrapper.__code__.replace()  # All patches share the first.
+                    dynamo.eval_frame.skip_code(wrapper.__code__)
+        yield
+
+
+def is_asynchronous() -> bool:
+    """Say whether the collective being reported was called with `async_op`, and so never waits."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != C10D:
+        frame = frame.f_back
+    return bool(frame and frame.f_locals.get("async_op"))
+
+
+def is_compiling() -> bool:
+    dynamo = sys.modules.get("torch._dynamo")
+    return bool(dynamo and dynamo.is_compiling())
+
+
+def _is_traced(tensor: Any) -> bool:
+    """A compiler, or the search for a sharding, runs the same code on stand-ins."""
+    return type(tensor).__module__.startswith("torch._subclasses") or tensor.is_meta
