@@ -1,6 +1,7 @@
 """The ranks' notes on a real `TCPStore`. The ranks are threads, and their groups only counters."""
 
 import collections
+import gc
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,13 @@ from shimkit._shards.notes import Phase, Wait
 from shimkit._shards.peers import Peers
 
 BARRIER = Wait("world", frozenset(Phase) - {Phase.BETWEEN_EPOCHS}, "barrier")
+
+
+@pytest.fixture(autouse=True)
+def _no_store_is_left_as_garbage():
+    """A rank that a later test forks would collect it, and wait for its server's thread."""
+    yield
+    gc.collect()
 
 
 class CountingStore:
