@@ -243,7 +243,8 @@ def test_a_rank_with_nothing_but_padding_joins_each_compute():
         columns = batch[:, None].repeat(1, 2)  # With two, the states change shape in an update.
         module.explained.update(columns / 2, columns)
         module.count.update(batch)
-        return int(module.count.compute()) if module.count.update_called else None
+        is_updated = getattr(module.count, "update_called", True)  # From torchmetrics 1.0.
+        return int(module.count.compute()) if is_updated else None
 
     def evaluate(rows):
         module = Steps(step, count=Count(), explained=regression.ExplainedVariance())

@@ -14,7 +14,11 @@ from shimkit._rigs.gathering import Numbers
 from support.padding import on_ranks, same_with_and_without, sizes
 from support.patches import assert_three_ways, switched
 
-IDS = ["transformers-seq2seq-padding", "transformers-dispatched-loss"]
+IDS = [
+    "transformers-seq2seq-padding",
+    "transformers-dispatched-loss",
+    "transformers-single-step-loss",
+]
 SOURCES = ["table", "dispatched", "not dispatched"]
 
 
@@ -66,6 +70,30 @@ def test_any_number_of_ranks_gives_the_metrics_of_one_process(ranks):
             mixed = last % share if last else 0
             bound = mixed * (share - mixed) / share * (rows - 1) / rows if mixed else 0
             assert abs(loss - statistics.fmean(range(rows))) <= bound + 1e-5
+
+
+@pytest.mark.parametrize(("ranks", "rows", "size"), [(2, 2, 3), (3, 2, 3), (3, 3, 2), (3, 6, 4)])
+def test_rows_that_go_round_in_a_single_step_give_the_exact_loss(ranks, rows, size):
+    def rank(_):
+        cases = itertools.product([Trainer, Seq2SeqTrainer], ["table", "not dispatched"])
+        return [evaluated(kind, source, rows, size)[2] for kind, source in cases]
+
+    assert on_ranks(rank, ranks) == [pytest.approx([(rows - 1) / 2] * 4)] * ranks
+
+
+def test_a_single_step_with_a_batch_without_labels():
+    def loss(samples):
+        options = {"per_device_eval_batch_size": 2, "logging_nan_inf_filter": False}
+        trainer = echo_trainer.trainer(Seq2SeqTrainer, tiny_llama.model(), **options)
+        trainer.args.average_tokens_across_devices = False
+        trainer.data_collator = transformers.default_data_collator
+        return trainer.evaluate(tiny_llama.rows(samples))["eval_loss"]
+
+    def rank(_):
+        return loss([0]), loss([tiny_llama.UNLABELLED, tiny_llama.UNLABELLED, 0])
+
+    for real, padded in on_ranks(rank, 3):
+        assert padded == pytest.approx(real)
 
 
 def test_generation_keeps_all_sequences_of_the_real_rows():
