@@ -11,7 +11,7 @@ import os
 import socket
 import threading
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 from weakref import WeakKeyDictionary
 
@@ -26,38 +26,52 @@ class Board:
     """It never waits for a note, and never raises."""
 
     def __init__(self, store: Any) -> None:
-        self.lock = threading.Lock()  # Or a watchdog could post an older note over a newer one.
         self._store = store  # None once its host has finished, as each try logs a stack trace.
+        self._lock = threading.RLock()  # Or a watchdog could post an older note over a newer one.
+        self._is_in_use = False
         self._known_keys: set[str] = set()
         self._attempt = [os.environ.get(n) for n in ("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT")]
 
-    def post(self, note: Note) -> None:
-        try:
-            if store := self._store:
+    def post(self, make_note: Callable[[], Note | None]) -> None:
+        with self._turn() as store:
+            if store and (note := make_note()):
                 store.set(f"{_KEY}{note.rank}", json.dumps([*self._attempt, note]))
-        except (RuntimeError, OSError):
-            self._store = None
 
     def read(self, ranks: Iterable[int]) -> dict[int, Note]:
         """Return the notes of those of `ranks` that have one."""
-        store, keys = self._store, [f"{_KEY}{rank}" for rank in ranks]
-        try:
+        keys, entries = [f"{_KEY}{rank}" for rank in ranks], []
+        with self._turn() as store:
             if keys and self._known_keys.issuperset(keys) and hasattr(store, "multi_get"):
                 texts = store.multi_get(keys)
             else:  # Unlike `get`, `compare_set` does not block on a missing key.
                 texts = [store.compare_set(key, "", " ") for key in keys if store]
-                self._known_keys.update(keys)
-        except (RuntimeError, OSError):
-            self._store, texts = None, []
+                self._known_keys.update(keys if store else ())
+            entries = [json.loads(text) for text in texts if text.strip()]
         own_node, own_restarts = self._attempt
         # The store outlives a `torchrun` restart. Each node counts restarts by itself, so another
         # node's old note is only replaced, which happens ahead of the run's first collective.
         notes = (
             Note.from_json(values)
-            for node, restarts, values in map(json.loads, filter(bytes.strip, texts))
+            for node, restarts, values in entries
             if node != own_node or restarts == own_restarts
         )
         return {note.rank: note for note in notes}
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[Any]:
+        """Give the store to one caller at a time, and None to one that has interrupted that one.
+
+        The garbage collector may end an abandoned pass anywhere, also in the middle of a post.
+        """
+        with self._lock:
+            was_in_use = self._is_in_use
+            try:
+                self._is_in_use = True
+                yield None if was_in_use else self._store
+            except (RuntimeError, OSError, json.JSONDecodeError):
+                self._store = None
+            finally:
+                self._is_in_use = was_in_use
 
 
 class _Files:
@@ -88,7 +102,7 @@ class _Files:
         import fcntl
 
         with open(self._prefix + key, mode, buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+            fcntl.lockf(file, fcntl.LOCK_EX)  # A loader's forked worker would inherit an `flock`.
             yield file
 
 
@@ -99,7 +113,7 @@ def board_of(groups: Groups) -> Board | None:
     if dist.group.WORLD not in _boards:
         try:
             _boards[dist.group.WORLD] = Board(_connect(groups.store()))
-        except (RuntimeError, OSError):
+        except (RuntimeError, OSError, AttributeError):
             _boards[dist.group.WORLD] = None
     return _boards[dist.group.WORLD]
 

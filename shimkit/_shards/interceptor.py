@@ -34,22 +34,24 @@ def intercepting(listener: Listener) -> Iterator[None]:
 
     thread = threading.get_ident()
 
+    methods = {
+        name: _named_caller(name, getattr(dist.ProcessGroup, name))
+        for name in vars(dist.ProcessGroup)
+        if name.startswith(_METHODS)
+    }
+
     def of_group(name: str, upstream: Upstream, /, *args: Any, **kwargs: Any) -> Any:
         if args and threading.get_ident() == thread:
             is_sized = name in _SIZED and len(args) > 1
             listener(args[0], f"{name} of {args[1].numel()}" if is_sized else name)
-        return upstream(*args, **kwargs)
+        return methods.get(name, upstream)(*args, **kwargs)
 
     def of_mesh(name: str, upstream: Upstream, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) > 3 and threading.get_ident() == thread and not _is_traced(args[1]):
             listener(args[2].get_group(args[3]), name)
         return upstream(*args, **kwargs)
 
-    targets: list[tuple[Any, str, Upstream]] = [
-        (dist.ProcessGroup, name, of_group)
-        for name in vars(dist.ProcessGroup)
-        if name.startswith(_METHODS)
-    ]
+    targets: list[tuple[Any, str, Upstream]] = [(dist.ProcessGroup, n, of_group) for n in methods]
     targets.append((dist, "_broadcast_coalesced", of_group))  # DDP's buffers.
     for kind, name in _PLACEMENT_METHODS:
         targets.append((getattr(sys.modules.get(_PLACEMENTS), kind, None), name, of_mesh))
@@ -64,6 +66,20 @@ def intercepting(listener: Listener) -> Iterator[None]:
                     wrapper.__code__ = wrapper.__code__.replace()  # All patches share the first.
                     dynamo.eval_frame.skip_code(wrapper.__code__)
         yield
+
+
+def _named_caller(name: str, method: Upstream) -> Upstream:
+    """Return a function called `name` that calls `method`.
+
+    For a group of a Python subclass, as torchft's are, pybind11 takes our wrapper for an override,
+    and calls it again without end unless the call comes from a function of the method's name.
+    """
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return method(self, *args, **kwargs)
+
+    call.__code__ = call.__code__.replace(co_name=name)
+    return call
 
 
 def is_asynchronous() -> bool:

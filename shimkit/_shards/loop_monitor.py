@@ -31,6 +31,10 @@ class LoopMonitor(Monitor):
             self._interceptor.enter_context(intercepting(self._before_collective))
             atexit.register(self._before_exit)
 
+    def close(self) -> None:
+        atexit.unregister(self._before_exit)
+        super().close()
+
     def begin_pass(self) -> int:
         """Return the step that it begins at."""
         self.forget_calls()
@@ -83,6 +87,15 @@ class LoopMonitor(Monitor):
                 self.peers.warn(peer, f"and may be in another collective than this {kind}.")
 
     def _before_exit(self) -> None:
+        # Python kills a thread that outlives it, which aborts the process if that is inside torch.
+        self._stop_watchdog()
+        if self.progress.open_passes:  # Or a peer would stay for it.
+            self.update(open_passes=0, fetched=0)
+            self.post()
+        self._stay_for_peers_in_a_pass()
+        self.peers = None  # Its last note stays, for a peer that has yet to hang.
+
+    def _stay_for_peers_in_a_pass(self) -> None:
         """This rank may be the store's host, and its peers could then not name their own hang."""
         end = time.monotonic() + _EXIT_PATIENCE
         while self.peers and self.unchecked and self._peer_was_in_pass and time.monotonic() < end:

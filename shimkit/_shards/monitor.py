@@ -50,9 +50,8 @@ class Monitor(Ledger):
     def close(self) -> None:
         self._when_disabled.pop(self, None)
         self._interceptor.close()
-        self._stopped.set()
+        self._stop_watchdog()
         if self.peers:
-            self._watchdog.join(5)
             self.run = self.run if self.verdict else NO_RUN  # The peers have to hear a verdict.
             self.post()
             self.speakers.remove(self)
@@ -61,6 +60,11 @@ class Monitor(Ledger):
                 outer.cancel_checks()
                 if not self.verdict:
                     outer.post()
+
+    def _stop_watchdog(self) -> None:
+        self._stopped.set()
+        if self.peers:
+            self._watchdog.join(5)
 
     def post(self) -> None:
         if self.peers:

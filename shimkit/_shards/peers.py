@@ -24,13 +24,12 @@ class Peers:
         self.ledger, self.groups, self.board = ledger, groups, board
 
     def post(self) -> None:
-        if not self.groups.are_alive():
-            return
-        with self.board.lock:
-            if not self.ledger.is_paused:
-                self.board.post(self.ledger.note())
+        if self.groups.are_alive():
+            self.board.post(lambda: None if self.ledger.is_paused else self.ledger.note())
 
     def read(self, ranks: Iterable[int] | None = None) -> list[Note]:
+        if not self.groups.are_alive():
+            return []
         notes = self.board.read(self._contacts() if ranks is None else ranks)
         return [note for note in notes.values() if note.run == self.ledger.run]
 
@@ -122,7 +121,7 @@ class Peers:
             raise EmptyShardError(text)
 
     def _contacts(self) -> set[int]:
-        groups = self.groups.members().values() if self.groups.are_alive() else ()
+        groups = self.groups.members().values()
         return {peer for members in groups for peer in self._contacts_in(members)}
 
     def _contacts_in(self, members: list[int]) -> set[int]:

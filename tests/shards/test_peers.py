@@ -2,8 +2,10 @@
 
 import collections
 import gc
+import multiprocessing
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -11,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 from shimkit import EmptyShardError
-from shimkit._shards.board import Board
+from shimkit._shards.board import Board, _Files
 from shimkit._shards.ledger import Ledger
 from shimkit._shards.message import Reporter, name_ranks
 from shimkit._shards.notes import Phase, Wait
@@ -183,6 +185,17 @@ def test_a_store_that_has_gone_is_tried_once():
     rank.run_out()
     assert at_a_barrier([rank]) == [None]
     assert len(store.store.method_calls) == 1
+
+
+def test_a_worker_that_is_forked_during_a_post_does_not_keep_the_notes_lock():
+    files = _Files("store.", 0)
+    worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[30])
+    with files._open("note", "ab"):
+        worker.start()
+    files.set("note", "the next")
+    assert worker.is_alive()
+    worker.kill()
+    assert files.compare_set("note", "", " ") == b"the next"
 
 
 def test_ranks_are_named_by_ranges():

@@ -1,5 +1,6 @@
 """Tests of a guard on a bare loader. accelerate and Fabric each run them with their own `Loop`."""
 
+import atexit
 import contextlib
 import copy
 import gc
@@ -12,6 +13,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -261,9 +263,38 @@ def collecting(loop, rank):
     return 6
 
 
+def abandoning_passes_to_the_collector(loop, rank):
+    """It ends them wherever it happens to run, also while the guard is posting a note."""
+    loader = loop.stream(1)
+    gc.freeze()
+    for threshold in range(5, 105):
+        gc.set_threshold(threshold, 1, 1)
+        garbage = [iter(loader)]
+        garbage += [garbage, next(garbage[0])]
+        del garbage
+        list(loader)
+    return loop.train(loader, 1)
+
+
+def with_a_group_of_its_own_class(loop, rank):
+    class Group(dist.ProcessGroup):
+        def allreduce(self, *args, **kwargs):
+            return super().allreduce(*args, **kwargs)
+
+    group, cpu, gloo = Group(rank, 2), torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO
+    group._register_backend(cpu, gloo, dist.new_group()._get_backend(cpu))
+    group._set_default_backend(gloo)
+    steps = torch.tensor([loop.train(loop.stream(2), 1)])
+    group.allreduce([steps]).wait()
+    group.broadcast([steps]).wait()
+    return steps.item()
+
+
 # Each job, its number of steps, and the most warnings that it may get.
 VALID = {
     until_a_step: (9, 2),
+    abandoning_passes_to_the_collector: (1, 0),
+    with_a_group_of_its_own_class: (4, 0),
     dealt_anew_until_a_step: (12, 2),
     cycling_and_gathering: (16, 2),
     gathering_ever_new_sizes: (47, 2),
@@ -356,6 +387,18 @@ def random_loop(make, seed, *, may_join=True):
     return job
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def rendezvous_over_tcp(port, rank):
+    dist.destroy_process_group()
+    store = dist.TCPStore("127.0.0.1", port, 2, rank == 0)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    return store
+
+
 class LoaderGuardTests:
     """`make` is a fixture that gives a function that builds a `Loop` inside a rank."""
 
@@ -425,14 +468,28 @@ class LoaderGuardTests:
 
         assert completed(job) == [False, False]
 
-    def test_a_thread_may_wait_on_the_store(self, make):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+    def test_an_exit_in_mid_pass_leaves_no_thread_and_waits_for_no_timer(self, make):
+        port = free_port()
 
         def job(rank):
-            dist.destroy_process_group()
-            store = dist.TCPStore("127.0.0.1", port, 2, rank == 0)
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+            atexit._clear()  # Those of pytest's process.
+            store, loop = rendezvous_over_tcp(port, rank), make()
+            endless = iter(loop.stream(9))
+            loop.step(next(endless))
+            list(loop.stream(1))
+            with mock.patch("shimkit._shards.loop_monitor._EXIT_PATIENCE", 3600):
+                atexit._run_exitfuncs()
+            threads = [thread.name for thread in threading.enumerate()]
+            dist.barrier()  # The store's host stays.
+            return "shimkit" in threads, store.port
+
+        assert observe(job).results == [(False, port)] * 2
+
+    def test_a_thread_may_wait_on_the_store(self, make):
+        port = free_port()
+
+        def job(rank):
+            store = rendezvous_over_tcp(port, rank)
             threading.Thread(target=store.wait, args=[["stop"]], daemon=True).start()
             time.sleep(0.2)
             loop = make()

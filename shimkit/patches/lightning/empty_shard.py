@@ -39,7 +39,9 @@ _UNEVEN_REMEDIES = (
     "set SHIMKIT_ENABLE=lightning-even-epochs, which ends each epoch where the first rank runs out",
     "set limit_train_batches to a number of batches that every rank has",
 )
-_REFILL_PAUSE = 5.0  # Seconds before a spin's last pass, for a buffer that another thread fills.
+# A spin pauses for some 5 s in all, for a buffer that another thread fills. Each pause is a tenth
+# of the sum of those before it, so a job whose data does come has lost next to nothing.
+_LAST_PAUSE, _PAUSE_GROWTH = 0.5, 1.1
 _EPOCH_LOOP = "loops.training_epoch_loop"
 
 
@@ -161,8 +163,8 @@ def _judge_empty_pass(run: _Run, trainer: Any) -> None:
                 run.monitor.progress.epoch, "It has had no training batch in this run."
             )
         reporter.warn(epoch, "That is harmless if all ranks get their data in a later epoch.")
-    if trainer.max_epochs == -1 and run.empty_passes == SPIN_PASSES - 1:
-        time.sleep(_REFILL_PAUSE)
+    if trainer.max_epochs == -1 and run.empty_passes < SPIN_PASSES:
+        time.sleep(_LAST_PAUSE * _PAUSE_GROWTH ** (run.empty_passes + 1 - SPIN_PASSES))
     if trainer.max_epochs == -1 and run.empty_passes >= SPIN_PASSES:
         detail = f"It has had no batch for {SPIN_PASSES} epochs, and no max_epochs ends that."
         raise reporter.error(epoch if run.has_trained else run.monitor.progress.epoch, detail)

@@ -28,7 +28,7 @@ EVEN = "lightning-even-epochs"
 
 @pytest.fixture(autouse=True)
 def _no_pause_before_a_spin_ends():
-    with mock.patch("shimkit.patches.lightning.empty_shard._REFILL_PAUSE", 0):
+    with mock.patch("shimkit.patches.lightning.empty_shard._LAST_PAUSE", 0):
         yield
 
 
