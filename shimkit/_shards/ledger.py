@@ -33,7 +33,7 @@ class Ledger:
         self._state = _State(Progress(), Span(Phase.BETWEEN_EPOCHS, 0, 0, counts, counts))
         self._calls = Calls({}, {}, {})
         self._announced: Counts = {}  # They include a collective that is about to be issued.
-        self._visits: dict[str, tuple[int, int]] = {}
+        self._visits: dict[str, list[tuple[int, int]]] = {}
         self.waiting_at = self.verdict = ""
         self.has_warned = False
         self.unchecked: set[str] = set()  # Groups whose next collective is to be checked.
@@ -66,9 +66,15 @@ class Ledger:
     def update(self, progress: Progress | None = None, **changes: Any) -> None:
         self._state = _State((progress or self.progress)._replace(**changes), *self._state[1:])
 
-    def visit(self, place: str, step: int) -> None:
-        last_step, visits = self._visits.get(place, (step, 0))
-        self._visits[place] = (step, visits + 1 if step == last_step else 1)
+    def visit(self, place: str, *, is_group: bool) -> None:
+        """Count a visit to a group within its step, and within its batch: ranks that drift may
+        agree on only one of the two. Other places are counted over the whole run."""
+        moments = (self.progress.step, self.progress.batches) if is_group else (0,)
+        before = self._visits.get(place, [(0, 0)] * len(moments))
+        self._visits[place] = [
+            (now, visits + 1 if now == then else 1)
+            for now, (then, visits) in zip(moments, before, strict=True)
+        ]
 
     def announce(self, group: str) -> None:
         """Count the collective that this rank is about to issue as if it had been."""

@@ -111,7 +111,7 @@ class Monitor(Ledger):
     def stop_checking(self) -> None:
         """For a collective that pairs with a peer's step on purpose, and which that peer checks."""
         for group in self.unchecked:
-            self.visit(group, self.progress.step)
+            self.visit(group, is_group=True)
         self.cancel_checks()
         self.post()
 
@@ -125,7 +125,7 @@ class Monitor(Ledger):
         if can_tell and (communicated or not self.progress.evaluated):
             self.meet(place, [Phase.EVALUATION_STEP], patience=0 if communicated else _LATE_PEER)
         else:  # It would not have waited for a peer.
-            self.visit(place, 0)
+            self.visit(place, is_group=False)
             self.post()
 
     def _wait(self, wait: Wait, patience: float = 0) -> list[Note]:

@@ -80,7 +80,7 @@ class Note(NamedTuple):
     spans: tuple[Span, ...]  # The last one is still open.
     calls: Calls
     # A place is the name of a group, for its next collective, or a point in a trainer's loop.
-    visits: dict[str, tuple[int, int]]  # The latest at each place: its step, and which one there.
+    visits: dict[str, list[tuple[int, int]]]  # The latest at each place: when, and which one then.
     waiting_at: str
     has_warned: bool
     verdict: str  # Why it raised.

@@ -43,7 +43,7 @@ class Peers:
         if not members or (wait.kind and wait.place not in self.groups.counts()):
             return []
         ledger.waiting_at = wait.place
-        ledger.visit(wait.place, ledger.progress.step if wait.kind else 0)
+        ledger.visit(wait.place, is_group=bool(wait.kind))
         mine = ledger.note()
         if wait.kind:
             ledger.announce(wait.place)

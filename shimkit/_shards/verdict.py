@@ -116,8 +116,8 @@ def has_arrived(mine: Note, peer: Note, wait: Wait) -> bool:
     place = wait.place
     if peer.waiting_at == place:
         return peer.rank > mine.rank
-    (step, visit), (peer_step, peer_visit) = mine.visits[place], peer.visits.get(place, (0, 0))
-    if peer_step == step and peer_visit >= visit:
+    visits = zip(mine.visits[place], peer.visits.get(place, ()), strict=False)
+    if any(now == then and theirs >= ours for (now, ours), (then, theirs) in visits):
         return True
     if not wait.kind:
         return is_ahead(mine, peer) or bool(peer.waiting_at)

@@ -160,6 +160,18 @@ def test_naming_999_short_ranks_is_linear_too(long_rank):
         assert "ranks 0-499, 501-999: at step 6; last ran out at step 6" in errors[0]
 
 
+def test_a_peer_that_went_on_first_has_arrived_though_its_count_is_behind():
+    """Rank 0 has made some `recv` calls, and counts the step that is its epoch's last already."""
+    first, second = ranks = ranks_on(CountingStore(), 2)
+    for rank in ranks:
+        rank.begin_step()
+    first.groups.issued += 4
+    first.update(first.progress.after_pass(1))
+    first.peers.post()
+    assert [note.rank for note in second.peers.wait(BARRIER._replace(stranded_in=()))] == [0]
+    assert [note.rank for note in first.peers.wait(BARRIER._replace(stranded_in=()))] == [1]
+
+
 def test_a_note_from_another_run_has_no_say():
     store = CountingStore()
     _, stranded = ranks_on(store, 2)
