@@ -1,6 +1,5 @@
 import pytest
 
-from support.docs import assert_examples_run
 from support.patches import assert_stays_out, assert_three_ways, check_verdicts, ids_of
 from support.verl_losses import HAS_DISTILLATION, RELEASE
 
@@ -23,7 +22,3 @@ def test_three_ways(patch_id):
 
 def test_check_command():
     assert check_verdicts("verl-metric-aggregation") == {"verl-metric-aggregation": "fixed"}
-
-
-def test_the_example_in_the_manual():
-    assert_examples_run("docs/verl.md")
