@@ -45,8 +45,10 @@ class Slot:
         except AttributeError:
             raise TargetMovedError(f"{root_name} has no {path}") from None
         # `isinstance`, since a tracer's proxy passes for what it wraps.
-        self._decorator = next((d for d in _DECORATORS if isinstance(self.found, d)), None)
+        self._decorator: Any = next((d for d in _DECORATORS if isinstance(self.found, d)), None)
         self.original: Function = self.found.__func__ if self._decorator else self.found
+        if type(self.found) is property and self.found.fget:
+            self._decorator, self.original = self.found.getter, self.found.fget
         if not callable(self.original):
             raise TargetMovedError(f"{self.label} is no longer a function")
         if isinstance(self.original, type):  # `isinstance` and subclasses would stop working.
@@ -174,6 +176,8 @@ def _stored(root: Any, path: str) -> Any:
 
 
 def _undecorated(value: Any) -> Any:
+    if type(value) is property:
+        return value.fget
     return value.__func__ if type(value) in _DECORATORS else value
 
 
@@ -184,6 +188,8 @@ def _unwrap(value: Any, down_to: Function | None = None) -> Any:
         return each.__func__ if type(each) is MethodType else each
 
     try:
-        return unbound(inspect.unwrap(value, stop=lambda each: unbound(each) is down_to))
+        return unbound(
+            inspect.unwrap(_undecorated(value), stop=lambda each: unbound(each) is down_to)
+        )
     except ValueError:  # It wraps itself, or has every attribute.
         return value

@@ -1,10 +1,10 @@
 """Picks the position that a rank goes on from, and says what is wrong with a second best."""
 
 from shimkit._loaders import torchdata_state
-from shimkit._loaders.formats import UNSTAMPED
 from shimkit._loaders.messages import log, warn_of_rows
 from shimkit._loaders.position import Entry, Place, Position, layout_in, positions_in
-from shimkit._loaders.protocols import Loader, reads_a_stream
+from shimkit._loaders.protocols import Loader
+from shimkit._loaders.resharing import changes_for
 from shimkit._streams.pipeline import State
 from shimkit._streams.readers import streams_in
 
@@ -31,24 +31,20 @@ def choose_position(
     layout = place.layout
     upstreams = upstreams_position(state, layout.batch_size) if state else None
     saved = layout_in(entry) if entry else layout
-    if entry and entry["stamp"] == UNSTAMPED:  # Format 1 does not say.
-        saved = saved._replace(split=layout.split)
     if state:
         saved = saved._replace(workers=torchdata_state.workers_in(state))
-    elif not reads_a_stream(loader):  # Workers do not change the order of indices.
-        saved = saved._replace(workers=layout.workers)
     positions = positions_in(entry) if entry else []
     main = positions[0] if positions else upstreams
     is_mid_pass = any(each and each.rows and not each.has_ended for each in (main, upstreams))
-    changes = layout.changes_since(saved)
+    changes = changes_for(loader, place, entry) if entry else layout.changes_since(saved)
     if changes and (is_mid_pass or (state and saved.workers != layout.workers)):
         warn_of_rows(
             patch_id,
-            f"Since this checkpoint was saved, {changes}. A loader's position may not carry over "
-            "such a change: rows may be repeated or lost, or torchdata may refuse the state. "
-            "Resume with the old settings to go on exactly.",
+            f"Since this checkpoint was saved, {changes}. The loader's position is not carried "
+            "over: rows may be repeated or lost, or torchdata may refuse the state. Resume with "
+            "the old settings to go on exactly.",
         )
-    if saved.ranks != layout.ranks or (changes and not state):
+    if saved.ranks != layout.ranks or (changes and not (main and main.state)):
         return upstreams
     if readers := [each for each in positions if each.rank == place.rank]:
         # Peers in a model-parallel group share a reader, and each has its own extras.
@@ -56,7 +52,7 @@ def choose_position(
         return readers[0]._replace(process=own.process, extras=own.extras)
     if main is None:
         return None
-    is_anothers = layout.ranks > 1 and layout.split == "own" and not is_own_state
+    is_anothers = layout.readers > 1 and not is_own_state
     if is_anothers and is_mid_pass and not changes:
         return _from_another_rank(loader, place, main, patch_id, is_ours=bool(entry))
     return main

@@ -14,7 +14,7 @@ from shimkit._loaders.position import (
     positions_in,
 )
 
-UNSTAMPED = Stamp(attempt="", save=0)
+UNSTAMPED = Stamp(attempt="", save=-1)
 
 
 def read_entry(saved: Any, way_round: str) -> Entry:

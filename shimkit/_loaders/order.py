@@ -77,6 +77,12 @@ class Draws:
         for name in order.keys() & self._variables.keys():
             self._variables[name].set(order[name])
 
+    def set_stream_epochs(self, epochs: list[int]) -> None:
+        """Take them from a loader's state, if that has one for each stream."""
+        names = list(only_epochs(self._variables))
+        if len(names) == len(epochs):
+            self.set(dict(zip(names, epochs, strict=True)))
+
     def catch_up(self, order: Order) -> None:
         """Bring on whatever has started over. A generator with another seed is meant to differ."""
         for name, now in self.own().items():

@@ -1,12 +1,12 @@
 """What is known of one pass over a loader."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from shimkit._loaders.order import WORKER_SEED, Draws, without_globals
-from shimkit._loaders.position import Order
+from shimkit._loaders.position import Order, StreamOrigin, TableOrigin
 from shimkit._loaders.protocols import Batches
 from shimkit._loaders.snapshots import Snapshots
 from shimkit._state.checksum import checksum
@@ -27,8 +27,13 @@ class Pass:
     skipped: int = 0  # Those of them that the iterator has not counted.
     reads: int = 0  # The times that this process has asked for a batch.
     last_read: int = 0  # Says which of several passes was read last.
+    fetch: Callable[[Fetch, Batches], Any] | None = None  # Its source's, if it is a resumed one.
     is_fetching: bool = False
     has_ended: bool = False
+    # In the rest of an epoch that began on another layout: what stands in for the sampler, and
+    # what gives a position after so many batches.
+    indices: Iterator[Any] | None = None
+    origin_after: Callable[[int], TableOrigin | StreamOrigin] | None = None
 
     def draw_first(self, fetch: Fetch, batches: Batches) -> Any:
         """Fetch the first indices, or a stream's first batch, and note what they came from."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from shimkit._core.registry import REGISTRY, is_applied
+from shimkit._loaders.shares import Progress
 from shimkit._streams.pipeline import State
 
 KEY = "shimkit"
@@ -12,6 +13,10 @@ FORMAT = 2
 
 # The states of the generators, and the epochs, that decide the order of a pass. See order.py.
 Order = dict[str, Any]
+
+# Rank 0 reads for all, or each rank reads all and keeps some rows. Or each reads its own data: made
+# by accelerate's `shard()`, by `split_dataset_by_node`, or in a way that we cannot see.
+Split = Literal["dispatch", "rows", "shards", "nodes", "own"]
 
 
 class Layout(NamedTuple):
@@ -21,8 +26,7 @@ class Layout(NamedTuple):
     workers: int
     batch_size: int  # 1 where the loader does not say, so that a batch counts as a row.
     accumulation: int = 1
-    # Rank 0 reads for all; each rank reads all and keeps some rows; or each has its own data.
-    split: Literal["dispatch", "rows", "own"] = "own"
+    split: Split = "own"
 
     def changes_since(self, saved: "Layout") -> str:
         """Name the changes that can put other rows into a batch, or return an empty string."""
@@ -31,16 +35,26 @@ class Layout(NamedTuple):
             "batch_size": "batch size",
             "workers": "number of workers",
         }
-        if saved.ranks == self.ranks > 1:
+        if saved.ranks == self.ranks > 1 and 1 in (saved.readers, self.readers):
             names["split"] = "split between the ranks"
         pairs = {name: (getattr(saved, each), getattr(self, each)) for each, name in names.items()}
         changed = [f"the {name} was {a} and is now {b}" for name, (a, b) in pairs.items() if a != b]
         return ", and ".join(changed)
 
     @property
+    def readers(self) -> int:
+        """Return the number of different streams that the ranks read."""
+        return 1 if self.split in ("dispatch", "rows") else self.ranks
+
+    @property
+    def slots(self) -> int:
+        """Return the rows that are taken from one of those streams at a time."""
+        return self.batch_size * (self.ranks if self.split == "rows" else 1)
+
+    @property
     def has_one_order(self) -> bool:
         """Say whether a stream's rows come in its own order, whatever the ranks and batches."""
-        return self.workers <= 1 and (self.ranks == 1 or self.split != "own")
+        return self.workers <= 1 and self.readers == 1
 
 
 class Place(NamedTuple):
@@ -49,6 +63,36 @@ class Place(NamedTuple):
     process: int
     rank: int  # Data-parallel.
     layout: Layout
+
+
+class Sampling(TypedDict):
+    """What gives the one order in which all ranks read a map-style dataset. See sampling.py."""
+
+    kind: str  # The class of the innermost sampler.
+    settings: dict[str, Any]  # Its numbers.
+    distributed: dict[str, Any]  # Those of a DistributedSampler around it.
+    rows: int  # Of the dataset.
+    length: int  # Of the order.
+    ranks: int  # That share it out.
+    per_batch: int  # What they take of it together, for one batch each.
+
+
+class TableOrigin(TypedDict):
+    """How an epoch of a map-style dataset began, before the layout changed."""
+
+    sampling: Sampling
+    order: Order
+    first_batch: int | None
+    done: int  # Of that order.
+
+
+class StreamOrigin(TypedDict):
+    """How an epoch of a stream began, before the layout changed. See shares.py."""
+
+    layout: dict[str, Any]
+    history: list[Progress]
+    slots: int  # That this rank has consumed of its share.
+    readers: dict[str, dict[str, Any]]  # The positions of those that it takes rows from.
 
 
 class Position(NamedTuple):
@@ -64,6 +108,8 @@ class Position(NamedTuple):
     first_batch: int | None = None  # A checksum: the evidence that the data has started over.
     order: Order | None = None  # Of this pass.
     next_order: Order | None = None
+    sampling: Sampling | None = None
+    origin: TableOrigin | StreamOrigin | None = None  # In the rest of such an epoch.
     extras: dict[str, Any] = {}  # noqa: RUF012 - by patch id, and never changed in place
 
 

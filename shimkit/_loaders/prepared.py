@@ -7,8 +7,8 @@ from typing import Any
 from shimkit._loaders.position import Layout, Place, Position
 from shimkit._loaders.protocols import batch_size_of, reads_a_stream
 from shimkit._loaders.sources import ReplaySource, SamplerSource
+from shimkit._loaders.splits import split_of
 from shimkit._loaders.tracker import track
-from shimkit._streams.pipeline import is_a
 
 MODULE = "accelerate.data_loader"
 
@@ -29,13 +29,10 @@ def place_of(loader: Any, accumulation: int = 1) -> Place:
     mesh = settings.get("ds_device_mesh") or settings.get("device_mesh")
     # These peers are next to each other, and accelerate gives them the same batches.
     peers = math.prod(mesh[n].size() for n in ("tp", "cp") if mesh and n in mesh.mesh_dim_names)
-    layout = Layout(process.num_processes // peers, base.num_workers, batch_size_of(base))
-    if is_dispatched(loader):
-        layout = layout._replace(split="dispatch")
-    elif is_a(base.dataset, "IterableDatasetShard"):
-        layout = layout._replace(split="rows")
-    layout = layout._replace(accumulation=int(accumulation))
-    return Place(process.process_index, process.process_index // peers, layout)
+    rank, ranks = process.process_index // peers, process.num_processes // peers
+    split = "dispatch" if is_dispatched(loader) else split_of(base.dataset, rank, ranks)
+    layout = Layout(ranks, base.num_workers, batch_size_of(base), int(accumulation), split)
+    return Place(process.process_index, rank, layout)
 
 
 def batches_per_step(loader: Any) -> int:

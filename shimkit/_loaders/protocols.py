@@ -12,6 +12,7 @@ class Batches(Protocol):
     _base_seed: int
     _index_sampler: Any
     _num_yielded: int
+    _pin_memory: bool
     _sampler_iter: Iterator[Any]
 
     def __next__(self) -> Any: ...
@@ -29,10 +30,13 @@ class Loader(Protocol):
     batch_size: int | None
     collate_fn: Any
     dataset: Any
+    drop_last: bool
     generator: Any
+    multiprocessing_context: Any
     num_workers: int
     persistent_workers: bool
     sampler: Any
+    worker_init_fn: Any
 
     def __iter__(self) -> Iterator[Any]: ...
 
@@ -51,6 +55,13 @@ def is_plain(loader: object) -> bool:
     makes_passes = getattr(getattr(type(loader), "__iter__", None), "__qualname__", "")
     is_torchs = makes_passes == "DataLoader.__iter__" and hasattr(loader, "_index_sampler")
     return is_torchs and not hasattr(loader, "state_dict")
+
+
+def resumes_itself(loader: Loader) -> bool:
+    """Say whether the dataset is MosaicML's or litdata's, which follow a change of layout."""
+    kinds = ("StreamingDataset", "CombinedStreamingDataset", "ParallelStreamingDataset")
+    dataset = loader.dataset
+    return hasattr(dataset, "load_state_dict") and any(is_a(dataset, kind) for kind in kinds)
 
 
 def reads_a_stream(loader: Loader) -> bool:

@@ -14,7 +14,7 @@ from shimkit._loaders import torchdata_state
 from shimkit._loaders.messages import log
 from shimkit._loaders.order import WORKER_SEED, Draws, only_epochs
 from shimkit._loaders.passes import Fetch, Pass
-from shimkit._loaders.position import Position
+from shimkit._loaders.position import Position, StreamOrigin, TableOrigin
 from shimkit._loaders.protocols import (
     Batches,
     Loader,
@@ -23,8 +23,7 @@ from shimkit._loaders.protocols import (
     reads_a_stream,
 )
 from shimkit._state.checksum import checksum
-from shimkit._streams.epochs import advance_epoch
-from shimkit._streams.readers import drop_lost_positions, streams_in
+from shimkit._streams.readers import drop_lost_positions
 
 _SECONDS_BETWEEN_REPORTS = 10
 
@@ -39,6 +38,7 @@ def discard(batches: Iterator[Any], count: int) -> None:
 class Source:
     """Takes a loader nowhere: its pass had ended, or the job has yet to say that it goes on."""
 
+    length: int | None = None  # The batches of the pass, if the loader would say another number.
     repeats_the_pass = False
     worker_seed: int | None = None
 
@@ -53,6 +53,10 @@ class Source:
         """Say that the trainer had left the saved pass, whatever remained of it."""
         self.position = self.position._replace(has_ended=True)
         Draws(loader).catch_up(self.position.next_order or {})
+
+    def origin_after(self, batches: int) -> TableOrigin | StreamOrigin | None:
+        """In the rest of an epoch of another layout, say how to go on after so many batches."""
+        return self.position.origin
 
     def begin(self, this: Pass, batches: Batches) -> None:
         """Run as the pass begins, before it has drawn an index."""
@@ -195,11 +199,8 @@ class StateSource(SamplerSource):
     """Follows a stateful loader that has just loaded `position`. See `torchdata-resumed-pass`."""
 
     def __init__(self, loader: StatefulLoader, position: Position, patch_id: str) -> None:
-        streams = streams_in(loader.dataset)
         epochs = torchdata_state.stream_epochs_in(loader.next_iter_state or {})
-        if len(streams) == len(epochs):
-            for stream, epoch in zip(streams, epochs, strict=True):
-                advance_epoch(stream, epoch)
+        Draws(loader).set_stream_epochs(epochs)
         if position.state is None:
             loader.next_iter_state = None
         # A subclass may have passed on a copy.

@@ -47,6 +47,16 @@ def has_sampler_state(state: State) -> bool:
     return any(each is not None and not _is_a_count(each) for each in saved)
 
 
+def sampler_generator_in(state: Any) -> Any:
+    """Return the state from which torchdata's `RandomSampler` drew the pass, if there is one."""
+    if not isinstance(state, dict):
+        return None
+    if state.keys() == {"generator", "yielded"}:
+        return state["generator"]
+    found = (sampler_generator_in(value) for value in state.values())
+    return next((each for each in found if each is not None), None)
+
+
 def _is_a_count(state: object) -> bool:
     return isinstance(state, dict) and state.keys() == {"samples_yielded"}
 

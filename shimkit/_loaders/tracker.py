@@ -4,6 +4,7 @@ It alone knows of batches that were read ahead, of a peek at the data, and of th
 """
 
 import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from shimkit._loaders.order import Draws
 from shimkit._loaders.passes import Pass
 from shimkit._loaders.position import Place, Position
 from shimkit._loaders.protocols import Batches, Loader, reads_a_stream
+from shimkit._loaders.sampling import sampling_of
 from shimkit._loaders.snapshots import Snapshots
 from shimkit._loaders.sources import Source
 from shimkit._streams.pipeline import State
@@ -81,7 +83,9 @@ class Tracker:
                 position = position._replace(
                     first_batch=this.first_batch, order=this.order, next_order=Draws(loader).own()
                 )
-        position = position._replace(epoch=self.epoch, extras=dict(self.extras))
+            position = _with_origin(position, this, size)
+        sampling = None if reads_a_stream(loader) else sampling_of(loader)
+        position = position._replace(epoch=self.epoch, extras=dict(self.extras), sampling=sampling)
         return position._replace(process=place.process, rank=place.rank)
 
     def position_before(
@@ -93,8 +97,9 @@ class Tracker:
         if this is None or self.loaded:
             return position
         count = max(this.fetched - ahead, 0)
-        if state is None:
-            return position._replace(rows=count * size, has_ended=this.has_ended and not ahead)
+        if state is None or this.origin_after:
+            position = position._replace(rows=count * size, has_ended=this.has_ended and not ahead)
+            return _with_origin(position, this, size)
         is_there = position.rows == count * size and not this.is_fetching
         if is_there or not (earlier := this.snapshots and this.snapshots.before(count)):
             return position
@@ -131,7 +136,7 @@ class Tracker:
         self._passes = [*(p for p in alive if p.iterator() is not batches), this]
         _passes[batches][:] = [(self, this)]
         if source:
-            self._resumed = this
+            self._resumed, this.fetch = this, functools.partial(source.fetch, this)
             source.begin(this, batches)
 
     def _seed_workers(self, loader: Loader, batches: Batches, start: Callable[[], None]) -> None:
@@ -147,12 +152,12 @@ class Tracker:
     def _fetch(self, this: Pass, upstream: Upstream, batches: Any) -> Any:
         if self._is_loading:
             return upstream(batches)
-        if this.snapshots:
+        if this.snapshots and not this.origin_after:
             this.snapshots.take(batches)
         this.is_fetching, this.last_read = True, next(_clock)
         try:
-            if self.source and this is self._resumed:
-                batch = self.source.fetch(this, upstream, batches)
+            if this.fetch:
+                batch = this.fetch(upstream, batches)
             elif this.is_stream and this.order is None:
                 batch = this.draw_first(upstream, batches)
             else:
@@ -166,8 +171,15 @@ class Tracker:
         return batch
 
 
+def _with_origin(position: Position, this: Pass | None, batch_size: int) -> Position:
+    if not (this and this.origin_after):
+        return position
+    return position._replace(state=None, origin=this.origin_after(position.rows // batch_size))
+
+
 _trackers: SideTable[list[Tracker]] = SideTable(lambda: [Tracker()])  # By the loader.
 _passes: SideTable[list[tuple[Tracker, Pass]]] = SideTable(list)  # By the iterator.
+rest_lengths: SideTable[list[int]] = SideTable(list)  # By the loader.
 
 
 def track(loader: object) -> Tracker:
@@ -193,6 +205,11 @@ def follow_passes(patch: Patch) -> None:
     patch.wraps(_TORCH, "_BaseDataLoaderIter.__next__")(_next_batch)
 
 
+def length_of_the_rest(upstream: Upstream, self: Loader) -> int:
+    """Wraps `DataLoader.__len__`, for the loader that finishes an epoch of another layout."""
+    return int(lengths[0] if (lengths := rest_lengths.get(self)) else upstream(self))
+
+
 def _make_iterator(upstream: Upstream, self: Batches, loader: Loader) -> None:
     # A stateful loader may begin a pass before any trainer has seen it.
     if not (_trackers.get(loader) or torchdata_state.is_stateful(loader)):
@@ -212,6 +229,8 @@ def _start_workers(upstream: Upstream, self: Batches, loader: Loader, *a: Any, *
 
 def _next_indices(upstream: Upstream, self: Batches) -> Any:
     this = pass_of(self)
+    if this and this.indices is not None:
+        return next(this.indices)
     is_first = this and this.order is None and not this.is_stream
     return this.draw_first(upstream, self) if this and is_first else upstream(self)
 

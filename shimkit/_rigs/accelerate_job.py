@@ -96,24 +96,26 @@ def epoch_after_resume(epoch: int) -> int:
         return int(results_of(run_ranks(job, 1))[0])
 
 
-def epoch_around_a_skip() -> list[int]:
+def epoch_around_a_skip(*, shuffle: bool = True, then_batch_size: int = 1) -> list[int]:
     """Return the rows of a shuffled epoch that is saved half-way, and resumed by skipping."""
 
-    def build() -> tuple[Any, Any]:
+    def build(batch_size: int) -> tuple[Any, Any]:
         accelerator = accelerate.Accelerator(cpu=True)
         return accelerator, accelerator.prepare(
-            torch.utils.data.DataLoader(range(40), shuffle=True)
+            torch.utils.data.DataLoader(range(40), batch_size, shuffle)
         )
 
     def job(rank: int) -> list[int]:
         torch.manual_seed(0)
-        accelerator, loader = build()
+        accelerator, loader = build(1)
         rows = list(itertools.islice(batches := iter(loader), 20))
         accelerator.save_state(folder)
         del batches
-        accelerator, loader = build()
-        accelerator.load_state(folder)
-        return list(map(int, [*rows, *accelerator.skip_first_batches(loader, 20)]))
+        accelerator, loader = build(then_batch_size)
+        with shimkit_warnings():
+            accelerator.load_state(folder)
+        rows += accelerator.skip_first_batches(loader, 20)
+        return [int(row) for batch in rows for row in batch]
 
     with tempfile.TemporaryDirectory() as folder:
         return list(results_of(run_ranks(job, 1))[0])

@@ -63,6 +63,35 @@ def fit_and_resume(saved_at: int, *, estimates_steps: bool = False) -> list[list
     return [model.steps for model in models]
 
 
+def epoch_with_another_batch_size() -> list[int]:
+    """Return the rows of an epoch that goes on, after 6 rows, with two rows a batch."""
+    pl, rows = import_trainer(), list[int]()
+
+    class Model(pl.LightningModule):  # type: ignore[name-defined,misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch: Any) -> Any:
+            rows.extend(batch.tolist())
+            return self.weight * 1
+
+        def on_train_batch_end(self, *args: Any) -> None:
+            if self.global_step == 6:
+                self.trainer.save_checkpoint(path)
+
+        def configure_optimizers(self) -> Any:
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    with tempfile.TemporaryDirectory() as folder, shimkit_warnings():
+        path = os.path.join(folder, "saved.ckpt")
+        for size, steps, checkpoint in ((1, 6, None), (2, -1, path)):
+            trainer = pl.Trainer(accelerator="cpu", barebones=True, max_epochs=1, max_steps=steps)
+            data = torch.utils.data.DataLoader(range(24), size)
+            trainer.fit(Model(), data, ckpt_path=checkpoint)
+    return rows
+
+
 def fabric_rows_after_resume() -> list[int]:
     """Rank 0 has rows 2 to 9, and rank 1 rows 10 to 19. Return the row of each after three."""
 

@@ -68,13 +68,16 @@ def resume_trainer(*, rows: int, saved_at: int, steps: int, half_written: str = 
     return Resumed(trainer.model.rows, stream.rows_read[0], logged)
 
 
-def _trainer(folder: str, data: Any, steps: int, kind: Any = transformers.Trainer) -> Any:
+def _trainer(
+    folder: str, data: Any, steps: int, kind: Any = transformers.Trainer, accumulation: int = 1
+) -> Any:
     arguments = transformers.TrainingArguments(
         folder,
         use_cpu=True,
         max_steps=steps,
         save_steps=steps,
         per_device_train_batch_size=1,
+        gradient_accumulation_steps=accumulation,
         report_to=[],
         disable_tqdm=True,
     )
@@ -100,3 +103,17 @@ def epoch_grouped_by_length() -> list[int]:
         transformers.set_seed(second.args.seed)
         second.train(resume_from_checkpoint=True)
     return [*first.model.rows[16:], *second.model.rows]
+
+
+def epoch_with_another_accumulation() -> list[int]:
+    """Return the rows of a first epoch that goes on, after 6 rows, with two rows a step."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"),
+    ):
+        table = [{"row": row} for row in range(24)]
+        first = _trainer(folder, table, 6)
+        first.train()
+        second = _trainer(folder, table, 15, accumulation=2)
+        second.train(resume_from_checkpoint=True)
+    return [*first.model.rows, *second.model.rows]

@@ -41,6 +41,7 @@ class Job:
     dispatch: bool = False
     persistent: bool = False
     batch_size: int = 0
+    max_steps: int = 0
     engine: str = ""  # "fsdp2", "tensor", "zero-2" or "zero-3"
     habits: tuple[str, ...] = ()  # What only one trainer's function understands.
 
@@ -55,7 +56,7 @@ class Job:
 
     @property
     def steps(self):
-        return 2 * self.epoch_steps + 3
+        return self.max_steps or 2 * self.epoch_steps + 3
 
     @property
     def loader_options(self):
@@ -192,7 +193,7 @@ def on_ranks(job, function):
         warned = [str(w.message) for w in caught if w.category is shimkit.ShimkitWarning]
         return result, warned + logged
 
-    results = results_of(run_ranks(recording, job.ranks, deadline=240))
+    results = results_of(run_ranks(recording, job.ranks, deadline=150))
     return [result for result, _ in results], [each for _, said in results for each in said]
 
 

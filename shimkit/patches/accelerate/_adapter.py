@@ -7,19 +7,32 @@ files from two saves: one counts only if it is from the same save as the first r
 import collections
 import glob
 import os
-from collections.abc import Callable
 from typing import Any
 
 from shimkit._loaders.exchange import attempt
 from shimkit._loaders.formats import read_entry
 from shimkit._loaders.messages import log
-from shimkit._loaders.position import KEY, Entry, Position, Stamp, new_entry, positions_in
-from shimkit._loaders.prepared import place_of
+from shimkit._loaders.position import (
+    KEY,
+    Entry,
+    Layout,
+    Position,
+    Stamp,
+    layout_in,
+    new_entry,
+    positions_in,
+)
+from shimkit._loaders.prepared import base_of, place_of
+from shimkit._loaders.resharing import needs_resharing
+from shimkit._streams.side_table import SideTable
+from shimkit.patching import is_applied
 
 CHECKPOINTING = "accelerate.checkpointing"
+LAYOUT = "accelerate-resume-layout"
 WAY_ROUND = "set SHIMKIT_DISABLE='accelerate-resume-*' to resume as accelerate would"
 
 _saves: collections.Counter[tuple[str, int]] = collections.Counter()  # By the folder and loader.
+loaded_layouts: SideTable[list[Layout]] = SideTable(list)  # By the loader.
 
 
 def has_state(loader: Any) -> bool:
@@ -30,7 +43,7 @@ def entry_for(loader: Any, position: Position, folder: Any, index: int) -> Entry
     """Ranks that all save to a folder have done so equally often, with no need to agree on it."""
     _saves[str(folder), index] += 1
     stamp = Stamp(attempt=attempt(), save=_saves[str(folder), index])
-    return new_entry(stamp, place_of(loader).layout, [position])
+    return new_entry(stamp, place_of(loader, loader.gradient_state.num_steps).layout, [position])
 
 
 def rank_file(folder: Any, index: int, process: int | str) -> str:
@@ -43,36 +56,49 @@ def ranks_with_files(folder: Any, index: int) -> list[int]:
     return sorted(map(int, filter(str.isdecimal, numbers)))
 
 
-def reader_for(
-    args: tuple[Any, ...], kwargs: dict[str, Any], patch_id: str
-) -> Callable[[str], Any]:
-    """Return what reads a file with the function and the options that upstream uses for its own."""
-    import torch
-    from accelerate import checkpointing
+class RankFiles:
+    """Our files for one loader. `args` and `kwargs` are the rest of `load_accelerator_state`'s."""
 
-    # After `process_index`, `scaler` and `map_location`, newer releases take torch.load's options.
-    options = kwargs.get("load_kwargs") or (args[3] if args[3:] else None) or {}
+    def __init__(
+        self, folder: Any, index: int, args: tuple[Any, ...], kwargs: dict[str, Any], patch_id: str
+    ) -> None:
+        self.folder, self._index, self._patch_id = folder, index, patch_id
+        self.ranks = ranks_with_files(folder, index)
+        # After `process_index`, `scaler` and `map_location`, newer releases take torch.load's.
+        self._options = kwargs.get("load_kwargs") or (args[3] if args[3:] else None) or {}
 
-    def read(path: str) -> Any:
+    def of(self, process: int) -> Any:
+        return self.read(rank_file(self.folder, self._index, process))
+
+    def read(self, path: str) -> Any:
+        """Use the function and the options that upstream uses for its own files."""
+        import torch
+        from accelerate import checkpointing
+
         try:
-            return getattr(checkpointing, "load", torch.load)(path, **options)
+            return getattr(checkpointing, "load", torch.load)(path, **self._options)
         except FileNotFoundError:
             return None
         except Exception as error:  # noqa: BLE001 - as good as absent
-            log(patch_id, f"{path} is damaged ({type(error).__name__}), and is passed over.")
+            log(self._patch_id, f"{path} is damaged ({type(error).__name__}), and is passed over.")
             return None
 
-    return read
 
+def with_own_files(main: Entry, loader: Any, files: RankFiles) -> Entry:
+    """Add this process's position, and that of the peer with which it shares a reader.
 
-def with_own_files(main: Entry, loader: Any, files: Callable[[int], Any]) -> Entry:
-    """Add this process's position, and that of the peer with which it shares a reader."""
+    On another layout, it may need that of any rank.
+    """
     from accelerate import PartialState
 
     place, first = place_of(loader), positions_in(main)[0]
     peers = PartialState().num_processes // place.layout.ranks
-    for process in {place.process, place.rank * peers} - {first.process}:
-        if saved := files(process):
+    loaded_layouts[loader][:] = [layout_in(main)]
+    processes = {place.process, place.rank * peers}
+    if is_for_another_layout(loader, main):
+        processes = set(files.ranks)
+    for process in processes - {first.process}:
+        if saved := files.of(process):
             entry = read_entry(saved.get(KEY), WAY_ROUND)
             own, stamp = positions_in(entry)[0], entry["stamp"]
             # A save by the first rank alone puts the counts out of step.
@@ -81,3 +107,7 @@ def with_own_files(main: Entry, loader: Any, files: Callable[[int], Any]) -> Ent
             if is_same_save or (stamp["attempt"] == main["stamp"]["attempt"] and is_same_step):
                 main = main | {"positions": main["positions"] | entry["positions"]}
     return main
+
+
+def is_for_another_layout(loader: Any, entry: Entry | None) -> bool:
+    return is_applied(LAYOUT) and needs_resharing(base_of(loader), place_of(loader), entry)

@@ -5,21 +5,30 @@ After `load_state`, the loader that `skip_first_batches` makes draws that order 
 skips nothing gets a new order, as it does without the patch.
 """
 
-import functools
 import os
+import weakref
 import zlib
 from typing import Any
 
 from shimkit._loaders.choosing import choose_position
 from shimkit._loaders.files import write_beside
 from shimkit._loaders.formats import read_entry
-from shimkit._loaders.position import KEY, Position
-from shimkit._loaders.prepared import MODULE, base_of, place_of, repeat_the_saved_order
-from shimkit._loaders.protocols import is_plain
+from shimkit._loaders.position import KEY, Entry, Position, positions_in
+from shimkit._loaders.prepared import (
+    MODULE,
+    base_of,
+    batches_per_step,
+    is_dispatched,
+    place_of,
+    repeat_the_saved_order,
+)
+from shimkit._loaders.protocols import batch_size_of, is_plain, reads_a_stream
+from shimkit._loaders.resharing import PendingRest
 from shimkit._loaders.sources import Source
 from shimkit._loaders.tracker import follow_passes, share_tracker, track
+from shimkit._streams.side_table import SideTable
 from shimkit.patches.accelerate import _adapter
-from shimkit.patches.accelerate._adapter import CHECKPOINTING, rank_file
+from shimkit.patches.accelerate._adapter import CHECKPOINTING, RankFiles, rank_file
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
@@ -35,6 +44,10 @@ PATCH = Patch(
 )
 
 
+# By the tracker: the loader that is being read, which may be what `skip_first_batches` has made.
+_reading: SideTable[list[weakref.ref[Any]]] = SideTable(list)
+
+
 def _is_ours(loader: Any) -> bool:
     return hasattr(loader, "iteration") and is_plain(base_of(loader))
 
@@ -48,7 +61,8 @@ def _checksum(random_state: Any) -> int:
 @PATCH.wraps(MODULE, "DataLoaderDispatcher.__iter__")
 def note_the_epoch(upstream: Upstream, self: Any) -> Any:
     if _is_ours(self):
-        track(base_of(self)).epoch = int(self.iteration)
+        tracker = track(base_of(self))
+        tracker.epoch, _reading[tracker][:] = int(self.iteration), [weakref.ref(self)]
     return upstream(self)
 
 
@@ -67,11 +81,19 @@ def save_orders(
 
     for index, loader in enumerate(dataloaders):
         if _is_ours(loader):
-            place, base = place_of(loader), base_of(loader)
-            entry = _adapter.entry_for(loader, track(base).position(base, place), output_dir, index)
+            entry = _adapter.entry_for(loader, position := _position(loader), output_dir, index)
             saved = {KEY: entry, "random_state": _checksum(torch.get_rng_state())}
-            write_beside(rank_file(output_dir, index, place.process), saved, PATCH.id)
+            write_beside(rank_file(output_dir, index, position.process), saved, PATCH.id)
     return upstream(output_dir, model_states, optimizers, schedulers, dataloaders, *args, **kwargs)
+
+
+def _position(loader: Any) -> Position:
+    base, place = base_of(loader), place_of(loader)
+    this, active = track(base).current, next((each() for each in _reading[track(base)]), None)
+    if not this or active is None or active.end_of_dataloader:
+        return track(base).position(base, place)
+    ahead = (this.fetched - 1) % batches_per_step(loader) + 1  # It has read the next step's.
+    return track(base).position_before(base, place, None, this.iterator(), ahead=ahead)
 
 
 @PATCH.wraps(CHECKPOINTING, "load_accelerator_state")
@@ -86,28 +108,33 @@ def load_orders(
     **kwargs: Any,
 ) -> Any:
     result = upstream(input_dir, models, optimizers, schedulers, dataloaders, *args, **kwargs)
-    read = _adapter.reader_for(args, kwargs, PATCH.id)
     for index, loader in enumerate(dataloaders):
-        if _is_ours(loader):
-            base, position = base_of(loader), _saved_position(loader, input_dir, index, read)
-            track(base).resume(position and Source(base, position, PATCH.id), peek=2)
-            if position and position.has_ended and position.epoch is not None:
-                loader.iteration = max(loader.iteration, position.epoch + 1)
+        if not _is_ours(loader):
+            continue
+        base = base_of(loader)
+        entry = _saved_entry(loader, RankFiles(input_dir, index, args, kwargs, PATCH.id))
+        if entry and _adapter.is_for_another_layout(loader, entry):
+            position = positions_in(entry)[0]
+            source: Source | None = PendingRest(base, entry, _adapter.LAYOUT)
+        elif entry and (chosen := choose_position(base, place_of(loader), entry, None, PATCH.id)):
+            position, source = chosen, Source(base, chosen, PATCH.id)
+        else:
+            position, source = Position(), None
+        track(base).resume(source, peek=2)
+        if position.has_ended and position.epoch is not None:
+            loader.iteration = max(loader.iteration, position.epoch + 1)
     return result
 
 
-def _saved_position(loader: Any, folder: Any, index: int, read: Any) -> Position | None:
-    path_of = functools.partial(rank_file, folder, index)
-    first = next(iter(_adapter.ranks_with_files(folder, index)), 0)
-    saved = read(path_of(first))
+def _saved_entry(loader: Any, files: RankFiles) -> Entry | None:
+    first = next(iter(files.ranks), 0)
+    saved = files.of(first)
     if not (saved and "random_state" in saved):
         return None
-    upstreams = read(os.path.join(folder, f"random_states_{first}.pkl"))
+    upstreams = files.read(os.path.join(files.folder, f"random_states_{first}.pkl"))
     if upstreams and _checksum(upstreams["torch_manual_seed"]) != saved["random_state"]:
         return None  # Another save has been here since.
-    main = read_entry(saved[KEY], _adapter.WAY_ROUND)
-    entry = _adapter.with_own_files(main, loader, lambda process: read(path_of(process)))
-    return choose_position(base_of(loader), place_of(loader), entry, None, PATCH.id)
+    return _adapter.with_own_files(read_entry(saved[KEY], _adapter.WAY_ROUND), loader, files)
 
 
 @PATCH.wraps(MODULE, "skip_first_batches", outside=("accelerate-skip-epoch",))
@@ -116,14 +143,25 @@ def skip_in_the_saved_order(upstream: Upstream, dataloader: Any, num_batches: in
     if not (is_plain(base_of(dataloader)) and is_plain(base_of(rest))):
         return rest
     share_tracker(base_of(dataloader), base_of(rest))
+    tracker = track(base_of(rest))
+    position = tracker.loaded or Position()
     if num_batches > 0:
-        position = track(base_of(rest)).loaded or Position()
+        if is_dispatched(rest) and not reads_a_stream(rest):
+            _skip_for_all_ranks(rest, position)
         repeat_the_saved_order(rest, int(num_batches), position, PATCH.id)
-        is_in_epoch_0 = getattr(dataloader, "iteration", None) == 0
-        if is_in_epoch_0 and position.epoch is not None and not position.has_ended:
-            # The job has not called set_epoch, and so counts on the loader to know the epoch.
-            rest.iteration, dataloader.iteration = position.epoch, position.epoch + 1
+    is_in_epoch_0 = getattr(dataloader, "iteration", None) == 0
+    is_resumed = num_batches > 0 or position.origin
+    if is_resumed and is_in_epoch_0 and position.epoch is not None and not position.has_ended:
+        # The job has not called set_epoch, and so counts on the loader to know the epoch.
+        rest.iteration, dataloader.iteration = position.epoch, position.epoch + 1
     return rest
+
+
+def _skip_for_all_ranks(rest: Any, saved: Position) -> None:
+    """Upstream skips one rank's batches of a dispatched table. Some jobs make up for that."""
+    skipper = rest.batch_sampler
+    if skipper.skip_batches * batches_per_step(rest) * batch_size_of(rest) == saved.rows:
+        skipper.skip_batches *= batches_per_step(rest)
 
 
 follow_passes(PATCH)

@@ -4,10 +4,9 @@ Here only the first rank of a folder writes that file, and each rank writes one 
 holds the loader's epoch, and the rows from which the dispatcher pads the epoch's last batch.
 """
 
-import functools
 import os
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from shimkit._loaders.choosing import choose_position
@@ -15,11 +14,18 @@ from shimkit._loaders.files import write_beside
 from shimkit._loaders.formats import read_entry
 from shimkit._loaders.position import KEY, without_entry
 from shimkit._loaders.prepared import MODULE, base_of, batches_in_a_peek, place_of
+from shimkit._loaders.resharing import reshare
 from shimkit._loaders.sources import StateSource
 from shimkit._loaders.torchdata_state import is_loader_state
 from shimkit._loaders.tracker import track
 from shimkit.patches.accelerate import _adapter
-from shimkit.patches.accelerate._adapter import CHECKPOINTING, has_state, rank_file
+from shimkit.patches.accelerate._adapter import (
+    CHECKPOINTING,
+    LAYOUT,
+    RankFiles,
+    has_state,
+    rank_file,
+)
 from shimkit.patching import Patch, Seen, Upstream, Window, temporarily
 
 PATCH = Patch(
@@ -28,13 +34,13 @@ PATCH = Patch(
     symptom="After load_state, every rank goes on from the position of whichever rank saved last, "
     "and a dispatched epoch's last batch is padded with other rows.",
     cause="All ranks race to write one dl_state_dict.bin, and the padding is not saved.",
-    cure="Gives each rank its own file, and names any setting that has changed since the save.",
+    cure="Gives each rank its own file.",
     window=Window("1.0.0", fault_is_older=True),
     requires=("torchdata-resumed-pass",),
     needs=("datasets", "torch", "torchdata"),
 )
 
-_files_to_load: dict[int, Callable[[int], Any]] = {}  # By the id of the loader, during a load.
+_files_to_load: dict[int, RankFiles] = {}  # By the id of the loader, during a load.
 
 
 @PATCH.wraps(CHECKPOINTING, "save_accelerator_state")
@@ -85,10 +91,8 @@ def load_each_rank(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    read = _adapter.reader_for(args, kwargs, PATCH.id)
     for index, loader in enumerate(dataloaders):
-        path_of = functools.partial(rank_file, input_dir, index)
-        _files_to_load[id(loader)] = lambda process, path_of=path_of: read(path_of(process))  # type: ignore[misc]
+        _files_to_load[id(loader)] = RankFiles(input_dir, index, args, kwargs, PATCH.id)
     try:
         return upstream(input_dir, models, optimizers, schedulers, dataloaders, *args, **kwargs)
     finally:
@@ -107,6 +111,11 @@ def load_own_position(upstream: Upstream, self: Any, state_dict: Any) -> Any:
         main = read_entry(state_dict[KEY], _adapter.WAY_ROUND)
         entry = _adapter.with_own_files(main, self, files)
     base = base_of(self)
+    if entry and _adapter.is_for_another_layout(self, entry):
+        rest = reshare(base, place_of(self), entry, LAYOUT)
+        result = upstream(self, {} if rest else state)  # An empty state only drops the iterator.
+        track(base).resume(rest, peek=batches_in_a_peek(self))
+        return result
     position = choose_position(base, place_of(self), entry, state, PATCH.id)
     result = upstream(self, (position and position.state) or state)
     if position:

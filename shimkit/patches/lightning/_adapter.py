@@ -9,14 +9,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from shimkit._loaders.exchange import Entries, Mailbox, from_all_ranks, merge
-from shimkit._loaders.position import Layout, Place
+from shimkit._loaders.formats import read_entry
+from shimkit._loaders.position import KEY, Entry, Layout, Place
 from shimkit._loaders.protocols import Loader, batch_size_of, is_plain, reads_a_stream
+from shimkit._loaders.resharing import needs_resharing
+from shimkit._loaders.splits import split_of
 from shimkit._loaders.torchdata_state import is_loader_state, is_stateful
 from shimkit._shards.lockstep import Lockstep
-from shimkit._streams.pipeline import is_a
+from shimkit._streams.pipeline import State, is_a
 from shimkit._streams.readers import streams_in
-from shimkit.patching import Upstream, temporarily
+from shimkit.patching import Upstream, is_applied, temporarily
 
+LAYOUT = "lightning-resume-layout"
 WAY_ROUND = "set SHIMKIT_DISABLE='lightning-*resume*' to resume as Lightning would"
 # Their saves are collectives, and more ranks than the first may write.
 _SHARDED = ("DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy")
@@ -32,8 +36,17 @@ def data_parallel_rank_and_size(job: Any) -> tuple[int, int]:
 def place_of(job: Any, loader: Loader) -> Place:
     rank, ranks = data_parallel_rank_and_size(job)
     accumulation = int(getattr(job, "accumulate_grad_batches", 1))
-    layout = Layout(ranks, int(loader.num_workers), batch_size_of(loader), accumulation)
+    split = split_of(loader.dataset, rank, ranks)
+    layout = Layout(ranks, int(loader.num_workers), batch_size_of(loader), accumulation, split)
     return Place(int(job.global_rank), rank, layout)
+
+
+def is_for_another_layout(job: Any, loader: Loader, entry: Entry | None) -> bool:
+    return is_applied(LAYOUT) and needs_resharing(loader, place_of(job, loader), entry)
+
+
+def entry_in(state: State) -> Entry | None:
+    return read_entry(state[KEY], WAY_ROUND) if KEY in state else None
 
 
 @contextlib.contextmanager

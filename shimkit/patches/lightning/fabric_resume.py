@@ -14,16 +14,20 @@ from shimkit._loaders.position import (
     positions_in,
     without_entry,
 )
+from shimkit._loaders.resharing import reshare
 from shimkit._loaders.sources import StateSource
 from shimkit._loaders.torchdata_state import is_loader_state
 from shimkit._loaders.tracker import track
 from shimkit._streams.pipeline import State
 from shimkit.patches.lightning._adapter import (
+    LAYOUT,
     WAY_ROUND,
     LoadedState,
     data_parallel_rank_and_size,
+    entry_in,
     gathering,
     is_fabrics_wrapper,
+    is_for_another_layout,
     loaders_in,
     place_of,
 )
@@ -102,7 +106,9 @@ def load_own_positions(
             if position and position.epoch is not None:
                 given[name]._num_iter_calls = position.epoch + position.has_ended
         elif is_replaced and position:  # The job may go on to load that state itself.
-            state[name] = LoadedState(position.state or without_entry(saved))
+            state[name] = LoadedState(
+                without_entry(saved) if position.state is None else position.state
+            )
             state[name].loader = loader
         elif is_replaced:
             state[name] = saved
@@ -117,7 +123,12 @@ def _load(fabric: Any, loader: Any, saved: Any) -> Position | None:
     if not is_loader_state(saved):
         loader.load_state_dict(saved)
         return None
-    entry, state = read_entry(saved[KEY], WAY_ROUND) if KEY in saved else None, without_entry(saved)
+    entry, state = entry_in(saved), without_entry(saved)
+    if entry and is_for_another_layout(fabric, loader, entry):
+        rest = reshare(loader, place_of(fabric, loader), entry, LAYOUT)
+        loader.load_state_dict({} if rest else state)  # torchdata passes over an empty state.
+        track(loader).resume(rest, peek=1)
+        return rest.position._replace(state={}) if rest else None
     position = choose_position(loader, place_of(fabric, loader), entry, state, PATCH.id)
     loader.load_state_dict((position and position.state) or state)
     track(loader).resume(position and StateSource(loader, position, PATCH.id), peek=1)

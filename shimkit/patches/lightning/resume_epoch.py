@@ -15,7 +15,13 @@ from shimkit._loaders.protocols import batch_size_of, is_plain, reads_a_stream
 from shimkit._loaders.sources import StateSource
 from shimkit._loaders.torchdata_state import FINISHED, workers_in
 from shimkit._loaders.tracker import track
-from shimkit.patches.lightning._adapter import can_start_again, states_by_loader, training_loaders
+from shimkit.patches.lightning._adapter import (
+    can_start_again,
+    entry_in,
+    is_for_another_layout,
+    states_by_loader,
+    training_loaders,
+)
 from shimkit.patches.lightning._packages import TRAINER, wraps_in
 from shimkit.patching import Patch, Seen, Upstream, Window, is_applied
 
@@ -112,8 +118,10 @@ def _set_counters(fit_loop: Any, states: list[Any], stateful: list[Any]) -> _Res
 
 def _carries_over(fit_loop: Any, loaders: list[Any], states: list[Any], would_load: bool) -> bool:
     """Say whether to load the states of a pass that is over, for what the next one inherits."""
-    if any(workers_in(s) != x.num_workers for x, s in zip(loaders, states, strict=True)):
-        return False
+    for loader, state in zip(loaders, states, strict=True):
+        is_changed = is_for_another_layout(fit_loop.trainer, loader, entry_in(state))
+        if is_changed or workers_in(state) != loader.num_workers:
+            return False
     if would_load or not any(map(reads_a_stream, loaders)):
         return True
     # A stream that limit_train_batches has cut short may go on where it was.

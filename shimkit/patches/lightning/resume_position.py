@@ -23,6 +23,7 @@ from shimkit._loaders.position import (
     without_entry,
 )
 from shimkit._loaders.protocols import is_plain, reads_a_stream
+from shimkit._loaders.resharing import reshare
 from shimkit._loaders.snapshots import state_of
 from shimkit._loaders.sources import ReplaySource, SamplerSource, Source, StateSource
 from shimkit._loaders.torchdata_state import is_stateful
@@ -30,8 +31,11 @@ from shimkit._loaders.tracker import follow_passes, track
 from shimkit._streams.readers import streams_in
 from shimkit._streams.side_table import SideTable
 from shimkit.patches.lightning._adapter import (
+    LAYOUT,
     WAY_ROUND,
+    entry_in,
     gathering,
+    is_for_another_layout,
     place_of,
     states_by_loader,
     training_loaders,
@@ -153,22 +157,30 @@ def load_own_positions(upstream: Upstream, self: Any) -> Any:
             entry = plain_entries.get(index)
             track(loader).resume(entry and _plain_source(self, loader, entry))
     states = list(self._combined_loader_states_to_load) if self.restarting else []
-    positions = {}
+    positions, rests = {}, {}
     for index, n in states_by_loader(self, states).items():
-        loader, state = loaders[index], without_entry(states[n])
-        entry = read_entry(states[n][KEY], WAY_ROUND) if KEY in states[n] else None
+        loader, entry, state = loaders[index], entry_in(states[n]), without_entry(states[n])
         place = place_of(self.trainer, loader)
-        if position := choose_position(loader, place, entry, state, PATCH.id):
+        if entry and is_for_another_layout(self.trainer, loader, entry):
+            rests[index] = reshare(loader, place, entry, LAYOUT)
+            states[n] = {} if rests[index] else state  # torchdata passes over an empty state.
+        elif position := choose_position(loader, place, entry, state, PATCH.id):
             positions[index], states[n] = position, position.state or state
-            self._combined_loader_states_to_load = states
+        self._combined_loader_states_to_load = states
     result = upstream(self)
     for index, position in positions.items():
         track(loaders[index]).resume(StateSource(loaders[index], position, PATCH.id))
+    for index, rest in rests.items():
+        track(loaders[index]).resume(rest)
     return result
 
 
 def _plain_source(fit_loop: Any, loader: Any, entry: Entry) -> Source | None:
     place, saved = place_of(fit_loop.trainer, loader), positions_in(entry)
+    if is_for_another_layout(fit_loop.trainer, loader, entry):
+        if fit_loop.restarting:
+            return reshare(loader, place, entry, LAYOUT, needs_evidence=True)
+        return Source(loader, Position(has_ended=True, next_order=saved[0].next_order), LAYOUT)
     position = choose_position(loader, place, entry, None, PATCH.id)
     if position is None:
         return None

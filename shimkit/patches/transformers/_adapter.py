@@ -10,7 +10,7 @@ import json
 import math
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from shimkit._loaders.exchange import attempt
 from shimkit._loaders.files import write_beside
@@ -27,12 +27,43 @@ from shimkit._loaders.position import (
 )
 from shimkit._loaders.prepared import MODULE, base_of, batches_per_step, place_of
 from shimkit._loaders.protocols import reads_a_stream
+from shimkit._loaders.sampling import sampling_of
+from shimkit._loaders.sources import Source
 from shimkit.patching import Patch, Upstream, temporarily
 
 TRAINER = "transformers.trainer"
 CALLBACKS = "transformers.trainer_callback"
+LAYOUT = "transformers-resume-layout"
 STATE_FILE = "trainer_state.json"
 _WAY_ROUND = "set SHIMKIT_DISABLE='transformers-*' to resume as Trainer would"
+
+
+class Rest(NamedTuple):
+    """What was left of the resumed epoch, if that has been shared out anew."""
+
+    source: Source
+    epoch: int
+    first_step: int
+
+
+class Divided(int):
+    """A count of steps that `Trainer` is about to divide by those of an epoch, with the result."""
+
+    _results: dict[str, int]
+
+    def __new__(cls, steps: int, quotient: int, remainder: int) -> "Divided":
+        self = super().__new__(cls, steps)
+        self._results = {"//": quotient, "%": remainder}
+        return self
+
+    def __floordiv__(self, other: int) -> int:
+        return self._results.pop("//", int(self) // other)
+
+    def __mod__(self, other: int) -> int:
+        return self._results.pop("%", int(self) % other)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
 
 
 @dataclass(eq=False)
@@ -44,7 +75,11 @@ class Run:
     resumed_loader: Any = None  # What `skip_first_batches` made of it.
     # In the resumed epoch, the loop may count more batches than it has skipped.
     uncounted: tuple[int, int] = (0, 0)  # That epoch, and the difference.
+    has_finished_an_epoch: bool = False
     entry_to_save: Entry | None = None
+    # After a change of layout, the step counter no longer tells the epoch.
+    is_recounted: bool = False
+    rest: Rest | None = None
 
     @property
     def loader(self) -> Any:
@@ -83,14 +118,28 @@ class Run:
 
     def position(self) -> Position | None:
         """Return the epoch and the rows consumed in it, which follow from `state.epoch`."""
-        state = self.trainer.state
+        state, (process, rank, layout) = self.trainer.state, self.place
         is_finished = not self.has_length and state.global_step >= state.max_steps
-        if not (place := decode(state.epoch or 0, self.batches_per_epoch(), is_finished)):
+        place = decode(state.epoch or 0, self.batches_per_epoch(), is_finished)
+        if rest := self.rest_in_hand:
+            place = rest.epoch, (state.global_step - rest.first_step) * layout.accumulation
+        if not place:
             return None
         epoch, batches = place
         batches -= self.uncounted[1] if epoch == self.uncounted[0] else 0
-        process, rank, _ = self.place
-        return Position(process, rank, epoch, batches * self.rows_per_batch)
+        return Position(
+            process,
+            rank,
+            epoch,
+            batches * self.rows_per_batch,
+            sampling=None if self.reads_a_stream else sampling_of(base_of(self.loader)),
+            extras={LAYOUT: {"is_shared_out": bool(rest)}} if self.is_recounted else {},
+        )
+
+    @property
+    def rest_in_hand(self) -> Rest | None:
+        epoch = math.floor(self.trainer.state.epoch or 0)
+        return self.rest if self.rest and self.rest.epoch == epoch else None
 
     @functools.cached_property
     def saved_state(self) -> dict[str, Any]:
@@ -143,6 +192,10 @@ class Run:
         ):
             raise ValueError(f"{path} is from another save, or from an older shimkit")
         return read_entry(saved, _WAY_ROUND)
+
+
+def order_file(process: int | str) -> str:
+    return f"shimkit_order_{process}.pt"
 
 
 def decode(epoch: float, length: int, is_finished: bool) -> tuple[int, int] | None:

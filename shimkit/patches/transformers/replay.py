@@ -7,7 +7,7 @@ from typing import Any
 
 from shimkit._loaders.messages import log, warn_of_rows
 from shimkit._loaders.prepared import MODULE
-from shimkit.patches.transformers._adapter import follow_runs, run_of
+from shimkit.patches.transformers._adapter import LAYOUT, follow_runs, run_of
 from shimkit.patching import Patch, Seen, Upstream, Window, is_applied
 
 PATCH = Patch(
@@ -33,7 +33,8 @@ def say_what_it_costs(upstream: Upstream, dataloader: Any, num_batches: int = 0)
         saved, now = run.saved_layout(), run.place.layout
         is_counted_in_rows = run.saved_entry and is_applied("transformers-resume-epoch")
         is_same_order = is_counted_in_rows and saved.has_one_order and now.has_one_order
-        if (changes := now.changes_since(saved)) and (run.has_length or not is_same_order):
+        is_miscounted = run.has_length and not is_applied(LAYOUT)
+        if (changes := now.changes_since(saved)) and (is_miscounted or not is_same_order):
             warn_of_rows(
                 PATCH.id,
                 f"Since this checkpoint was saved, {changes}. Trainer skips {num_batches} batches, "

@@ -13,6 +13,7 @@ from shimkit._loaders.prepared import MODULE
 from shimkit.patches.transformers._adapter import (
     CALLBACKS,
     TRAINER,
+    Divided,
     Run,
     decode,
     follow_runs,
@@ -35,24 +36,12 @@ PATCH = Patch(
 follow_runs(PATCH)
 
 
-class _Step(int):
-    """The step counter, until training begins. `Trainer` divides it by the steps of an epoch."""
-
-    epoch = steps = 0
-
-    def __floordiv__(self, steps_per_epoch: int) -> int:
-        return self.epoch
-
-    def __mod__(self, steps_per_epoch: int) -> int:
-        return self.steps
-
-
 def _saved_place(run: Run) -> tuple[int, int] | None:
     """Return the epoch, and the batches of this job that the saved one had consumed in it."""
     args, saved = run.trainer.args, run.saved_state
     if args.ignore_data_skip or not (saved.get("epoch") and run.reads_a_stream) or run.has_length:
         return None
-    if saved["global_step"] >= args.max_steps:
+    if saved["global_step"] >= args.max_steps or run.is_recounted:
         return None
     if entry := run.saved_entry:
         position, then, now = positions_in(entry)[0], layout_in(entry), run.place.layout
@@ -68,18 +57,18 @@ def _saved_place(run: Run) -> tuple[int, int] | None:
 def start_in_the_saved_epoch(upstream: Upstream, self: Any) -> Any:
     """The loop has just loaded its state, and works out next where it is."""
     if (run := run_of(self)) and (place := _saved_place(run)):
-        accumulation, step = self.args.gradient_accumulation_steps, _Step(self.state.global_step)
-        step.epoch, step.steps = place[0], min(math.ceil(place[1] / accumulation), int(step))
-        run.uncounted = step.epoch, step.steps * accumulation - place[1]
+        accumulation, step = self.args.gradient_accumulation_steps, self.state.global_step
+        epoch, steps = place[0], min(math.ceil(place[1] / accumulation), step)
+        run.uncounted = epoch, steps * accumulation - place[1]
         # max_steps may be new, and a save may come at once.
-        self.state.epoch = step.epoch + step.steps * accumulation / run.batches_per_epoch()
-        self.state.global_step = step
+        self.state.epoch = epoch + steps * accumulation / run.batches_per_epoch()
+        self.state.global_step = Divided(step, epoch, steps)
     return upstream(self)
 
 
 @PATCH.wraps(CALLBACKS, "CallbackHandler.on_train_begin")
 def count_plainly(upstream: Upstream, self: Any, args: Any, state: Any, *a: Any, **k: Any) -> Any:
-    if isinstance(state.global_step, _Step):
+    if isinstance(state.global_step, Divided):
         state.global_step = int(state.global_step)
     return upstream(self, args, state, *a, **k)
 
@@ -102,8 +91,9 @@ def go_on_to_the_next_epoch(
     upstream: Upstream, self: Any, args: Any, state: Any, control: Any, **kwargs: Any
 ) -> Any:
     run = run_of(self)
-    if run and run.resumed_loader is not None and _saved_place(run):
-        run.resumed_loader = None
+    is_resumed = run and (run.rest or (run.resumed_loader is not None and _saved_place(run)))
+    if run and is_resumed and not run.has_finished_an_epoch:
+        run.has_finished_an_epoch = True
         if state.global_step == run.saved_state["global_step"]:  # It was saved at its end.
             # Older releases take this for the end of the data, and wait for a batch to load this.
             control.should_training_stop = False

@@ -12,7 +12,14 @@ from shimkit._loaders.prepared import base_of
 from shimkit._loaders.protocols import is_plain
 from shimkit._loaders.sources import Source
 from shimkit._loaders.tracker import track
-from shimkit.patches.transformers._adapter import CALLBACKS, TRAINER, Run, follow_runs, run_of
+from shimkit.patches.transformers._adapter import (
+    CALLBACKS,
+    TRAINER,
+    Run,
+    follow_runs,
+    order_file,
+    run_of,
+)
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
@@ -30,10 +37,6 @@ PATCH = Patch(
 follow_runs(PATCH)
 
 
-def _file_of(process: int) -> str:
-    return f"shimkit_order_{process}.pt"
-
-
 @PATCH.wraps(TRAINER, "Trainer._save_checkpoint")
 def save_order(
     upstream: Upstream, self: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
@@ -43,8 +46,13 @@ def save_order(
         seen = track(base).position(base, run.place)
         if seen.order is None and (saved := _saved_position(run)) and saved.epoch == counted.epoch:
             seen = saved  # The job has sought its place in this pass, and drawn no order.
-        position = counted._replace(order=seen.order, next_order=seen.next_order)
-        run.write(_file_of(position.process), position, trial, PATCH.id)
+        position = counted._replace(
+            order=seen.order, next_order=seen.next_order, first_batch=seen.first_batch
+        )
+        if rest := run.rest_in_hand:
+            batches = position.rows // run.place.layout.batch_size
+            position = position._replace(origin=rest.source.origin_after(batches))
+        run.write(order_file(position.process), position, trial, PATCH.id)
     return upstream(self, model, trial, *args, **kwargs)
 
 
@@ -61,8 +69,8 @@ def _saved_position(run: Run) -> Position | None:
     """The ranks share one order out, so rank 0's will do for a rank that has none."""
     for process in (run.place.process, 0) if run.checkpoint else ():
         with contextlib.suppress(ValueError):
-            position = positions_in(run.read(_file_of(process)))[0]
-            return position._replace(has_ended=not position.rows)
+            position = positions_in(run.read(order_file(process)))[0]
+            return position._replace(has_ended=not (position.rows or position.origin))
     return None
 
 

@@ -89,6 +89,8 @@ def say_if_it_is_out_of_reach(upstream: Upstream, dataloader: Any, num_batches: 
 def read_with_bookmarks(upstream: Upstream, self: Any) -> Iterator[Any]:
     run = run_of(self)
     is_ours = run and run.reads_a_stream and not run.trainer.args.save_only_model
+    if run and run.rest and not run.has_finished_an_epoch:  # Other loaders read that rest.
+        is_ours = False
     return _batches(upstream, self, run) if run and is_ours else upstream(self)
 
 
