@@ -342,11 +342,15 @@ def while_a_thread_opens_a_loader(loop, rank):
     loop.train(loop.stream(2, 0 if rank else 2), 2)
 
 
-def with_a_buffer(loop, rank):
-    """DDP broadcasts it in the forward pass, so the peer never reaches its backward pass."""
+def buffered_model():
     model = shards.Net()
     model.register_buffer("count", torch.zeros(1))
-    loop.model = torch.nn.parallel.DistributedDataParallel(model)
+    return torch.nn.parallel.DistributedDataParallel(model)
+
+
+def with_a_buffer(loop, rank):
+    """DDP broadcasts it in the forward pass, so the peer never reaches its backward pass."""
+    loop.model = buffered_model()
     loop.train(loop.stream(2, 0 if rank else 2), 2)
 
 
@@ -383,6 +387,47 @@ def random_loop(make, seed, *, may_join=True):
             if meets:
                 dist.barrier()
         return steps
+
+    return job
+
+
+def random_valid_loop(make, seed, ranks):
+    """Return a job whose ranks all call the same collectives, while their passes end anywhere."""
+    generator = random.Random(seed)
+    lengths = [generator.choice([1, 2, 3, 5]) for _ in range(ranks)]
+    has_buffer, has_own_backward = generator.random() < 0.4, generator.random() < 0.25
+
+    def job(rank):
+        loop, ends, kept = make(), dist.new_group([0, ranks - 1]), []
+        if has_buffer:
+            loop.model = buffered_model()
+        if has_own_backward:
+            loop.backward = torch.Tensor.backward
+        actions = [
+            lambda _: dist.barrier(),
+            lambda _: dist.all_gather_object([None] * ranks, "x" * rank),
+            lambda _: rank in (0, ranks - 1) and dist.all_reduce(torch.ones(1), group=ends),
+            lambda _: shards.collect_on_rank_0(),
+            lambda _: list(loop.stream(1 + rank)),
+            lambda n: dist.all_gather_into_tensor(
+                torch.zeros(ranks * n + ranks), torch.ones(n + 1)
+            ),
+            lambda one: (
+                (work := dist.all_reduce(torch.ones(1), async_op=rank == one)) and work.wait()
+            ),
+            lambda one: rank == one and list(loop.stream(2)),
+            lambda one: rank == one and next(iter(loop.stream(2))),
+            lambda one: rank == one and (kept.append(iter(loop.stream(5))) or next(kept[-1])),
+        ]
+        actions = generator.sample(actions, generator.randint(3, 8))
+        batches = itertools.chain.from_iterable(itertools.repeat(loop.stream(lengths[rank])))
+        for batch in itertools.islice(batches, 24):
+            for action in generator.choices(actions, k=2):
+                action(generator.randrange(ranks))
+            loop.step(batch)
+            generator.choice(actions)(generator.randrange(ranks))
+        dist.barrier()
+        return "finished"
 
     return job
 
@@ -626,6 +671,11 @@ class LoaderGuardTests:
     @pytest.mark.parametrize("seed", range(8))
     def test_random_loops_follow_the_rule(self, make, seed):
         shards.assert_follows_the_rule(random_loop(make, seed), must_raise=False)
+
+    @pytest.mark.parametrize("seed", range(int(os.environ.get("GUARD_SEEDS", "2"))))
+    def test_random_valid_loops_wait_for_no_timer(self, make, seed):
+        with shards.without_timers():
+            assert observe(random_valid_loop(make, seed, 3), 3).results == ["finished"] * 3
 
     def test_lockstep_finishes_uneven_shards(self, make):
         def job(rank):
