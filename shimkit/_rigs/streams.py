@@ -1,9 +1,11 @@
 """What the reproducers share: a small stream, and a way to stop and resume it."""
 
 import itertools
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from shimkit._core.errors import ShimkitWarning
@@ -29,6 +31,20 @@ def generated(rows: int = ROWS, shards: int = 1) -> Any:
 
     parts = [range(rows * k // shards, rows * (k + 1) // shards) for k in range(shards)]
     return datasets.IterableDataset.from_generator(generate, gen_kwargs={"parts": parts})
+
+
+@contextmanager
+def parquet_file() -> Iterator[tuple[Path, Callable[[], Any]]]:
+    """Give a file of four row groups, and a function that builds a stream of it."""
+    import datasets
+    import pyarrow.parquet
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "rows.parquet")
+        table = pyarrow.table({"i": range(ROWS)})
+        pyarrow.parquet.write_table(table, path, row_group_size=ROWS // 4)
+        options = {"data_files": str(path), "cache_dir": folder, "streaming": True}
+        yield path, lambda: datasets.load_dataset("parquet", **options)["train"]
 
 
 def loader(dataset: Any, workers: int) -> Any:

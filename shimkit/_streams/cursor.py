@@ -9,12 +9,18 @@ import copy
 import itertools
 import operator
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypedDict, TypeVar, cast
 
 from shimkit._streams import marks
 from shimkit._streams.marks import Mark, State
-from shimkit._streams.pipeline import CONCATENATION, nodes_sharing_state, relink, view_nodes
+from shimkit._streams.pipeline import (
+    CONCATENATION,
+    SCALARS,
+    nodes_sharing_state,
+    relink,
+    view_nodes,
+)
 from shimkit._streams.replay_bounds import (
     Bounds,
     PositionMissedError,
@@ -23,7 +29,6 @@ from shimkit._streams.replay_bounds import (
 )
 
 _M = TypeVar("_M", bound=Mark)
-_SCALARS = frozenset({int, str, bool, float, type(None)})
 
 
 class ReplayMark(TypedDict, total=False):
@@ -78,10 +83,13 @@ class Cursor(Generic[_M]):
         marks.attach_marks(linked, kept)
 
     @contextlib.contextmanager
-    def replaying(self, start: State, position: State) -> Iterator[None]:
+    def replaying(
+        self, start: State, position: State, prepare: Callable[[Any], None] | None = None
+    ) -> Iterator[None]:
         """Rewind the input to `start`, for a block that reads it up to `position` from `source`.
 
         If it does not arrive there, this puts it back at `position` and raises PositionMissedError.
+        `prepare` is given the rewound input, while its functions are still the user's own.
         """
         loaded = dict(self.loaded or {})
         is_settled, state = loaded.pop("settled", False), self.node._state_dict
@@ -89,6 +97,8 @@ class Cursor(Generic[_M]):
         if not is_being_replayed(self.node):
             self.source = view_nodes(self.node.ex_iterable)
         self.rewind_input(start)
+        if prepare:
+            prepare(self.source)
         bounds = Bounds(self.source, position if is_settled else None)
         try:
             yield
@@ -121,7 +131,7 @@ def _snapshot(state: Any, earlier: Any) -> Any:
     state, found = marks.without_marks(state), marks.read_marks(state)
     copied = dict(state)
     for key, value in state.items():
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             continue
         before = earlier.get(key) if isinstance(earlier, dict) else None
         if before and key == "ex_iterables" and state.get("type") == CONCATENATION:

@@ -17,6 +17,7 @@ from shimkit._streams.marks import read_marks
 MODULE = "datasets.iterable_dataset"
 TRACKER = "https://github.com/huggingface/datasets"
 CONCATENATION = "VerticallyConcatenatedMultiSourcesExamplesIterable"
+SCALARS = frozenset({int, str, bool, float, type(None)})
 
 _NOT_POSITIONS = ("epoch", "bit_generator_state", "shimkit")
 # What upstream sets on a node as a pass starts, and the links to the node's inputs.

@@ -1,16 +1,19 @@
 """Rebuilds a shuffle buffer by running upstream's own shuffle over the last part of its input.
 
 Where a row lands depends on the random generator and on counts, never on the rows. So after each
-buffer of input, an *anchor* notes the generator, the counts and the state of the input.
+half buffer of input, an *anchor* notes the generator, the counts and the state of the input.
 
-Say the buffer holds 1,000 rows, and the job stops at row 500,000. A resume goes back to the anchor
-at row 483,000, fills the buffer with 1,000 placeholders for the rows that it held then, and runs
-to row 500,000, discarding what comes out. If every placeholder has come out by then, the buffer is
-provably what it was. If not, the resume tries again from an older anchor. If the input does not
-end up at the saved position, it has not repeated, and the shuffle goes on as upstream's would.
+Say the buffer holds 1,000 rows, the job stops at row 500,000, and the oldest row in the buffer is
+492,300. A resume goes back to the anchor at row 492,000, fills the buffer with 1,000 placeholders
+for the rows that it held then, and runs to row 500,000, discarding what comes out. If every
+placeholder has come out by then, the buffer is provably what it was. If not, the resume tries again
+from an older anchor. If the input does not end up at the saved position, it has not repeated, and
+the shuffle goes on as upstream's would.
 """
 
+import contextlib
 import copy
+import functools
 import inspect
 import itertools
 import logging
@@ -20,15 +23,17 @@ from typing import Any, TypedDict
 
 from shimkit._core.patch import Upstream
 from shimkit._core.settings import warn_once
+from shimkit._streams.buffered_rows import BufferedRows
 from shimkit._streams.cursor import Cursor, ItemCounter, ReplayMark
+from shimkit._streams.deferred_maps import DeferredMaps
 from shimkit._streams.pipeline import State, at_start, flatten, shallow_copy
 from shimkit._streams.replay_bounds import PositionMissedError, is_being_replayed
 
-# How many buffers back the two saved anchors lie. A row outlives n buffers of input with a chance
-# of exp(-n), so the first nearly always does, and the second is there for when it does not.
-NEAR, FAR = 17, 40
-# A shuffle that merges tables lets its rows go sooner, and reads several buffers ahead.
-NEAR_IF_MERGING = 13
+# Two anchors are saved: the last before the oldest row in the buffer, and one FAR buffers back.
+FAR = 40
+# Following the rows of a small buffer would slow it down, so there the first lies NEAR buffers
+# back. A row outlives n buffers of input with a chance of exp(-n).
+NEAR, SMALLEST_FOLLOWED_BUFFER = 13, 100
 # An anchor costs as much as 50 plain rows do, so a small buffer does not get one each time.
 LEAST_ROWS_PER_ANCHOR = 1000
 
@@ -124,9 +129,10 @@ class ShuffleCursor(Cursor[ShuffleMark]):
         anchors = list(loaded["anchors"])
         try:
             while anchors:
-                with self.replaying(anchors[-1]["input"], position):
-                    self._start(anchors)
-                    self._run.catch_up(loaded["yielded"])
+                catch_up = functools.partial(self._catch_up, anchors, position, loaded["yielded"])
+                if not catch_up(defer_maps=not self._arrow):
+                    self._run.close()
+                    catch_up(defer_maps=False)
                 if not self._run.placeholders:
                     return ""
                 self._run.close()
@@ -140,6 +146,19 @@ class ShuffleCursor(Cursor[ShuffleMark]):
             return "its input is not what it was, as under a filter that remembers or draws rows"
         self.rewind_input(position)
         return f"a row has stayed in it for over {FAR} buffers of input"
+
+    def _catch_up(
+        self, anchors: list[Anchor], position: State, yielded: int, *, defer_maps: bool
+    ) -> bool:
+        """Run from the last anchor. Return False if a function needed the calls that it missed."""
+        # Only a replay from the start of the pass can give a function its first draws again.
+        maps = DeferredMaps(watch_random_draws=not anchors[-1]["read"])
+        prepare = maps.start if defer_maps else None
+        with contextlib.closing(maps):
+            with self.replaying(anchors[-1]["input"], position, prepare):
+                self._start(anchors)
+                self._run.catch_up(yielded, maps.discard)
+            return bool(self._run.placeholders) or maps.finish()
 
 
 class _ShuffleRun:
@@ -155,20 +174,22 @@ class _ShuffleRun:
     ) -> None:
         start = anchors[-1]
         self._size = shuffle.buffer_size
-        self._rows_per_anchor = max(self._size, LEAST_ROWS_PER_ANCHOR)
+        self._rows_per_anchor = max(self._size // 2, LEAST_ROWS_PER_ANCHOR)
         self._input_state = input_state
         self._anchors = list(anchors)
         self.saved_anchors = list(anchors)
-        self._read = start["read"]
+        self._read = self._read_at_start = start["read"]
         self.placeholders = start["blanks"]
         self.yielded = ItemCounter(start["yielded"])
         # Rows yielded beyond one for each item; only merged tables have any.
         self._extra_rows = start["read"] - start["blanks"] - start["yielded"]
-        self._rng = _WatchedGenerator(shuffle.generator, start["rng"], self.yielded)
+        self._rows = None
+        if self._size >= SMALLEST_FOLLOWED_BUFFER:
+            self._rows = BufferedRows(int(self._size), first=start["read"] - start["blanks"])
+        self._rng = _WatchedGenerator(shuffle.generator, start["rng"], self.yielded, self._rows)
 
         self._source = shuffle.ex_iterable.iter_arrow() if arrow else iter(shuffle.ex_iterable)
         merges = arrow and _merges_tables(shuffle, upstream)
-        self._near = NEAR_IF_MERGING if merges else NEAR
         feed = self._feed_tables() if merges else flatten(self._feed_items())
         shuffled = upstream(
             shallow_copy(shuffle, ex_iterable=_FixedInput(feed), generator=self._rng)
@@ -183,11 +204,12 @@ class _ShuffleRun:
             return inspect.getgeneratorstate(self._shuffled) == inspect.GEN_SUSPENDED
         return self._was_between_rows
 
-    def catch_up(self, yielded: int) -> None:
+    def catch_up(self, yielded: int, discard: Callable[[object], None]) -> None:
         """Discard what was yielded before the save."""
         for _, content in itertools.islice(self.outputs, yielded - self.yielded.count):
             if content is _PLACEHOLDER:
                 self.placeholders -= 1
+            discard(content)
         if self.yielded.count != yielded:
             raise PositionMissedError
 
@@ -197,14 +219,17 @@ class _ShuffleRun:
         The input may have prefetching threads. They have to stop before its state is rewound, and
         stopping them from the cycle collector can deadlock.
         """
-        self._was_between_rows = self.is_between_rows()
+        if inspect:  # Python clears the modules before it closes a pass that is left at exit.
+            self._was_between_rows = self.is_between_rows()
         self.outputs = self._source = self._shuffled = iter(())
 
     def _feed_items(self) -> Iterator[Iterable[Any]]:
         yield itertools.repeat((0, _PLACEHOLDER), self.placeholders)
-        for first in self._source:
-            yield (first,)
+        while True:
             yield itertools.islice(self._source, self._rows_per_anchor - 1)
+            if (last := next(self._source, None)) is None:
+                return
+            yield (last,)
             self._advance(self._rows_per_anchor)
 
     def _feed_tables(self) -> Iterator[Any]:
@@ -251,7 +276,8 @@ class _ShuffleRun:
         )
         while self._anchors[1]["read"] <= self._read - FAR * size:
             del self._anchors[0]
-        horizon = self._read - self._near * size
+        oldest = self._rows.oldest(self._read) if self._rows else self._read - NEAR * size
+        horizon = max(oldest, self._read_at_start)  # The replay has proved that one.
         older = [each for each in self._anchors[1:] if each["read"] <= horizon]
         self.saved_anchors = [self._anchors[0], *older[-1:]]
 
@@ -259,10 +285,14 @@ class _ShuffleRun:
 class _WatchedGenerator:
     """The shuffle's random generator, able to say from where a replay has to draw again."""
 
-    def __init__(self, generator: Any, state: State, yielded: ItemCounter) -> None:
+    def __init__(
+        self, generator: Any, state: State, yielded: ItemCounter, rows: BufferedRows | None
+    ) -> None:
         self._generator = copy.deepcopy(generator)
         self._generator.bit_generator.state = state
-        self.permutation = self._generator.permutation  # Called for each row, at buffer_size=1.
+        self._rows = rows
+        if rows is None:  # It is called for each row, at buffer_size=1.
+            vars(self)["permutation"] = self._generator.permutation
         self._yielded = yielded
         self._before_draw: tuple[State, int] | None = None
 
@@ -275,7 +305,16 @@ class _WatchedGenerator:
     def integers(self, *args: Any, **kwargs: Any) -> Any:
         # Up to 5.0, slots are drawn many at a time, ahead of their use.
         self._before_draw = (self._generator.bit_generator.state, self._yielded.count)
-        return self._generator.integers(*args, **kwargs)
+        slots = self._generator.integers(*args, **kwargs)
+        if self._rows:
+            self._rows.note_slots(slots)
+        return slots
+
+    def permutation(self, length: int) -> Any:
+        order = self._generator.permutation(length)
+        if self._rows:
+            self._rows.note_order(order)
+        return order
 
     def restart_point(self) -> tuple[State, int]:
         return self._before_draw or (self._generator.bit_generator.state, self._yielded.count)

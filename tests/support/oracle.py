@@ -139,6 +139,8 @@ def _grid():
         ("arrow", "node-split-3"),
         ("shuffle", "map-batched"),
         ("map", "shuffle", "batch"),
+        ("map-stateful", "shuffle"),
+        ("map-random", "select", "map-indices", "shuffle"),
         ("shuffle", "node-split-2"),
         ("shuffle", "arrow"),
         ("shuffle", "repeat"),

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import random
 import tempfile
 from pathlib import Path
 
@@ -102,6 +103,16 @@ def _with_index(row, index):
     return {"n": index}
 
 
+def _remembering():
+    seen = []
+    return lambda rows: seen.append(rows) or rows
+
+
+def _with_noise(row, index):
+    random.random()
+    return {"n": random.Random(index).randrange(1000)}
+
+
 def _twice(batch):
     if isinstance(batch, pyarrow.Table):
         return pyarrow.concat_tables([batch, batch])
@@ -124,6 +135,8 @@ STEPS = {
     "map": lambda s: s.map(_unchanged),
     "map-typed": lambda s: s.map(_unchanged, features=s.features),
     "map-indices": lambda s: s.map(_with_index, with_indices=True),
+    "map-stateful": lambda s: s.map(_remembering()),
+    "map-random": lambda s: s.map(_with_noise, with_indices=True),
     "map-batched": lambda s: s.map(_unchanged, batched=True, batch_size=4),
     "map-growing": lambda s: s.map(_twice, batched=True, batch_size=3),
     "map-dropping": lambda s: s.map(_unchanged, batched=True, batch_size=7, drop_last_batch=True),

@@ -2,6 +2,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shimkit._streams.checkpoint import keep_marks
+from shimkit._streams.deferred_maps import allow_deferring
 from shimkit._streams.marks import PREFIX, read_marks
 from shimkit._streams.pipeline import MODULE, TRACKER, State, flatten, is_a, since_oldest
 from shimkit._streams.shuffle_replay import ShuffleCursor, ShuffleMark
@@ -22,14 +23,15 @@ PATCH = Patch(
     topic="resume",
     symptom="Each resume of a shuffled stream loses the rows in the buffer, and changes the order.",
     cause="The state holds the position of the shuffle's input, and nothing of the buffer.",
-    cure="Rebuilds the buffer by replaying the last 20 buffers of input or so, and checks that the "
-    "replay ends at the saved position.",
+    cure="Rebuilds the buffer by replaying the input from its oldest row on, and checks that the "
+    "replay ends at the saved position. A row-by-row map is run only on the rows that stay.",
     window=since_oldest(),
     upstream=f"{TRACKER}/pull/8408",
     probe=saves_nothing_of_its_own,
 )
 
 keep_marks(PATCH, lambda node: is_a(node, SHUFFLE), ShuffleMark)
+allow_deferring(PATCH)
 
 
 @PATCH.wraps(MODULE, f"{SHUFFLE}.__iter__")

@@ -79,7 +79,6 @@ def test_the_state_does_not_grow_with_the_buffer():
 @pytest.mark.parametrize("arrow", [False, True])
 def test_a_row_older_than_the_near_anchor_is_found_from_the_far_one(monkeypatch, caplog, arrow):
     monkeypatch.setattr(shuffle_replay, "NEAR", 0)
-    monkeypatch.setattr(shuffle_replay, "NEAR_IF_MERGING", 0)
     whole = numbers(Counted("table", arrow, rows=400).stream)
     resumed = Counted("table", arrow, rows=400)
     resumed.stream.load_state_dict(saved(Counted("table", arrow, rows=400), 300))

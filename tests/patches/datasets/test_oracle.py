@@ -7,7 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from shimkit._core.engine import ENGINE
-from shimkit._streams import shuffle_replay
+from shimkit._streams import deferred_maps, shuffle_replay
 from support import streams
 from support.oracle import (
     CHAINS,
@@ -74,7 +74,12 @@ def test_the_release_can_run_most_of_the_grid():
 def test_any_pipeline_resumes_exactly(pipeline, cuts, rows_per_anchor):
     whole = pipeline.reference()
     assume(whole is not None)
-    with mock.patch.object(shuffle_replay, "LEAST_ROWS_PER_ANCHOR", rows_per_anchor):
+    # So that short streams and small buffers take the paths that large ones do.
+    limits = {"LEAST_ROWS_PER_ANCHOR": rows_per_anchor, "SMALLEST_FOLLOWED_BUFFER": 4}
+    with (
+        mock.patch.multiple(shuffle_replay, **limits),
+        mock.patch.object(deferred_maps, "TRIAL_ROWS", 2),
+    ):
         assert_exact(pipeline, whole, EVERYTHING, [cuts])
 
 
