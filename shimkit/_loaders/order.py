@@ -94,14 +94,14 @@ class Draws:
                 self._variables[name].set(saved)
 
     @contextlib.contextmanager
-    def repeating(self, order: Order) -> Iterator[None]:
-        """Draw as the saved job did. The global generators end up as they were."""
-        before = self.now()
+    def repeating(self, order: Order) -> Iterator[Order]:
+        """Draw as the saved job did. The global generators end up in the states that it yields."""
+        before = {name: state for name, state in self.now().items() if name in _GLOBAL}
         self.set(order)
         try:
-            yield
+            yield before
         finally:
-            self.set({name: before[name] for name in _GLOBAL if name in before})
+            self.set(before)
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:

@@ -72,6 +72,7 @@ class Sampling(TypedDict):
     settings: dict[str, Any]  # Its numbers.
     distributed: dict[str, Any]  # Those of a DistributedSampler around it.
     rows: int  # Of the dataset.
+    dataset: dict[str, Any]  # Its numbers, such as an offset with which a job skips by hand.
     length: int  # Of the order.
     ranks: int  # That share it out.
     per_batch: int  # What they take of it together, for one batch each.

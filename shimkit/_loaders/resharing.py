@@ -20,7 +20,7 @@ from shimkit._loaders.position import (
     positions_in,
 )
 from shimkit._loaders.protocols import Loader, reads_a_stream, resumes_itself
-from shimkit._loaders.sampling import sampling_of
+from shimkit._loaders.sampling import is_same_data, sampling_of
 from shimkit._loaders.shares import progress_of
 from shimkit._loaders.sources import Source
 from shimkit._loaders.splits import can_rebuild
@@ -125,7 +125,8 @@ def _table_rest(resume: _Resume, positions: list[Position], kept: Position) -> S
         resume.refuse("the ranks do not share one order out with a sampler that shimkit knows")
     theirs, ours = then["settings"], now["settings"]
     changed = [k for k in theirs.keys() & ours.keys() if theirs[k] != ours[k]]
-    if then["rows"] != now["rows"] or any("seed" in name for name in changed):
+    is_other_data = not is_same_data(then, now) if needs_evidence else then["rows"] != now["rows"]
+    if is_other_data or any("seed" in name for name in changed):
         resume.leave_alone()
         return None
     rest = TableRest(loader, kept, origin, now, patch_id)

@@ -9,7 +9,8 @@ from shimkit._loaders.protocols import Loader
 from shimkit._streams.pipeline import is_a
 
 _DISTRIBUTED = ("DistributedSampler", "DistributedSamplerWrapper", "StatefulDistributedSampler")
-_PROGRESS = ("epoch", "yielded", "next_yielded")
+_PROGRESS = ("epoch", "yielded")
+_LAYOUT = ("epoch", "rank", "world", "batch", "worker")
 
 
 class Samplers(NamedTuple):
@@ -92,12 +93,19 @@ def sampling_of(loader: Loader) -> Sampling | None:
         settings=_numbers_of(order, but=_PROGRESS),
         distributed=_numbers_of(distributed),
         rows=rows,
+        dataset=_numbers_of(loader.dataset, but=_LAYOUT),
         length=length,
         ranks=int(ranks),
         per_batch=int(per_batch),
     )
 
 
-def _numbers_of(sampler: Any, but: tuple[str, ...] = ()) -> dict[str, Any]:
-    fields = getattr(sampler, "__dict__", {}).items()
-    return {k: v for k, v in fields if type(v) in (bool, int, float) and k not in but}
+def is_same_data(then: Sampling, now: Sampling) -> bool:
+    """Equal indices prove nothing if the job has cut or shifted its dataset."""
+    return (then["rows"], then["dataset"]) == (now["rows"], now["dataset"])
+
+
+def _numbers_of(owner: Any, but: tuple[str, ...] = ()) -> dict[str, Any]:
+    fields = getattr(owner, "__dict__", {}).items()
+    numbers = {k: v for k, v in fields if type(v) in (bool, int, float) and v == v}  # Not NaN
+    return {name: n for name, n in numbers.items() if not any(part in name for part in but)}

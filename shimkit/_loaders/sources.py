@@ -175,7 +175,7 @@ class ReplaySource(_Repeating):
         return batch
 
     def _start(self, this: Pass, upstream: Fetch, batches: Batches) -> Any:
-        self._repeating.enter_context(this.draws.repeating(self._order))
+        to_restore = self._repeating.enter_context(this.draws.repeating(self._order))
         try:
             batch = super().fetch(this, upstream, batches)
         except StopIteration:
@@ -186,6 +186,9 @@ class ReplaySource(_Repeating):
             batch = self._replay(upstream, batches)
         if self._evidence:
             self.batches = skip
+        if self._evidence and not skip:  # That batch counts, so its draws must not come again.
+            for name in to_restore.keys() - self._order.keys():
+                del to_restore[name]
         return batch
 
     def _replay(self, upstream: Fetch, batches: Batches) -> Any:

@@ -24,6 +24,7 @@ from shimkit._loaders.position import (
 )
 from shimkit._loaders.protocols import is_plain, reads_a_stream
 from shimkit._loaders.resharing import reshare
+from shimkit._loaders.sampling import is_same_data, sampling_of
 from shimkit._loaders.snapshots import state_of
 from shimkit._loaders.sources import ReplaySource, SamplerSource, Source, StateSource
 from shimkit._loaders.torchdata_state import is_stateful
@@ -186,6 +187,12 @@ def _plain_source(fit_loop: Any, loader: Any, entry: Entry) -> Source | None:
         return None
     if saved[0].has_ended or not fit_loop.restarting:
         return Source(loader, position._replace(has_ended=True), PATCH.id)
+    if (
+        position.sampling
+        and (now := sampling_of(loader))
+        and not is_same_data(position.sampling, now)
+    ):
+        position = position._replace(first_batch=None)
     is_stream, is_sized = reads_a_stream(loader), isinstance(loader.dataset, Sized)
     if is_stream and not (is_sized or streams_in(loader.dataset)):
         # It may make up random data without end. Then it has not started over, unless we make it.

@@ -7,6 +7,7 @@ import pytest
 from packaging.version import Version
 from torch.utils.data import DataLoader
 
+import shimkit
 from support.patches import assert_three_ways, switched
 from support.resume import (
     BATCHES,
@@ -97,7 +98,8 @@ def test_no_harm(job, tmp_path):
         ({"workers": 1}, "number of workers was 0 and is now 1", False),
     ],
 )
-def test_a_changed_setting_is_named(tmp_path, change, named, goes_on):
+def test_a_changed_setting_is_named_where_it_is_not_followed(tmp_path, change, named, goes_on):
+    shimkit.disable("accelerate-resume-layout")
     went_on, said = resume_changed(train, Job(dispatch=True), tmp_path, **change)
     assert went_on == goes_on
     assert said

@@ -130,7 +130,10 @@ def test_no_harm(trainer, tmp_path):
         ({"workers": 1}, "number of workers was 0 and is now 1", False),
     ],
 )
-def test_a_changed_setting_is_named(tmp_path, trainer, change, named, goes_on):
+def test_a_changed_setting_is_named_where_it_is_not_followed(
+    tmp_path, trainer, change, named, goes_on
+):
+    shimkit.disable("lightning-resume-layout")
     went_on, said = resume_changed(trainer, Job("plain"), tmp_path, **change)
     assert went_on == goes_on
     assert said
