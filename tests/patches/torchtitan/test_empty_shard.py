@@ -15,7 +15,7 @@ from shimkit._rigs.ranks import results_of, run_ranks
 from shimkit._shards.verdict import SPIN_PASSES
 from shimkit.patches.torchtitan import _spin
 from support import shards
-from support.patches import assert_three_ways
+from support.patches import assert_three_ways, switched
 from support.shards import assert_reported, completed, unguarded
 
 torchtitan_loader.import_loader()
@@ -198,7 +198,8 @@ def test_a_healthy_run_and_its_resume_are_identical():
         collectives = torch.distributed.group.WORLD._get_sequence_number_for_group()
         return before, state, steps(resumed, 15), collectives, torch.get_rng_state().tolist()
 
-    shards.assert_same_when_unguarded(job)
+    with switched(off=["torchtitan-resume-settings"]):  # Its state lists the patches in force.
+        shards.assert_same_when_unguarded(job)
 
 
 def starved(rank):
