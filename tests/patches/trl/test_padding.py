@@ -93,6 +93,19 @@ def test_two_rows_that_fill_batches_of_three_count_equally(ranks):
     assert on_ranks(evaluate, ranks)[0] == [pytest.approx(each, abs=1e-5) for each in alone]
 
 
+def test_kto_leaves_out_a_rank_of_nothing_but_padding():
+    def evaluate(_):
+        sizes = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2}
+        log = logged(preference("KTO", range(2, 8), ddp_backend="gloo", **sizes))
+        return [log.get("eval_logps/chosen"), log.get("eval_logps/rejected")]  # On rank 0, in 0.24.
+
+    with switched(off=["all"]):
+        (alone,), unpatched = on_ranks(evaluate, 1), on_ranks(evaluate)[0]
+    assert None not in alone
+    assert unpatched != pytest.approx(alone)
+    assert on_ranks(evaluate)[0] == pytest.approx(alone)
+
+
 def test_a_batch_of_real_masked_and_repeated_rows():
     def rewards(prompts, size):
         metrics = logged(dpo(prompts, per_device_eval_batch_size=size))
