@@ -12,10 +12,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shimkit._streams.pipeline import copy_nodes, shallow_copy, steps
+from shimkit._streams.pipeline import copy_nodes, inputs, shallow_copy, steps
 from shimkit._streams.steps import random_state, shards_of
 
 _FLAG = "block_sources_order_when_shuffling"
+_DESCRIBED = ("ex_iterable", "ex_iterables", "generator")
 _MOST_PAIRS = 1000  # A job may call take() on new streams for ever.
 
 
@@ -41,6 +42,8 @@ class Pair:
     halves: set[str] = field(default_factory=set)
     # Of one half that was read before the other was made. What it delivered cannot be taken back.
     earlier_layout: Layout | None = None
+    # Or else its streams only look alike, and one may not be read in the place of another.
+    has_one_base: bool = True
 
     @property
     def is_complete(self) -> bool:
@@ -110,9 +113,11 @@ def note_cut(base: Any, result: Any) -> None:
     pair, last_base = _pairs.pop(description, (None, None))
     if pair is None or (pair.is_complete and last_base and last_base() is not base):
         pair = Pair(base._formatting)
-    _pairs[description] = pair, weakref.ref(base, functools.partial(_let_go, pair))
+    elif not (last_base and _have_the_same_steps(last_base(), base)):
+        pair.has_one_base, pair.earlier_layout = False, None
+    _pairs[description] = pair, weakref.ref(base, functools.partial(_let_go, description, pair))
     if len(_pairs) > _MOST_PAIRS:
-        del _pairs[next(iter(_pairs))]
+        _pairs.pop(next(iter(_pairs)), None)
     pair.halves.add(type(step).__name__)
     tag = Tag(getattr(step, _FLAG))
     tag.cut = Cut(pair, layout)
@@ -122,14 +127,34 @@ def note_cut(base: Any, result: Any) -> None:
 
 
 def note_reading(pair: Pair, layout: Layout) -> None:
-    if any(each is pair and base() is not None for each, base in _pairs.values()):
+    if pair.has_one_base and any(
+        each is pair and base() is not None for each, base in list(_pairs.values())
+    ):
         pair.earlier_layout = layout
 
 
-def _let_go(pair: Pair, _: object) -> None:
+def _let_go(description: Hashable, pair: Pair, _: object) -> None:
     """A layout holds its stream's data, and nothing more is cut from a stream that is gone."""
-    if not pair.is_complete:
+    if pair.is_complete:
+        _pairs.pop(description, None)
+    else:
         pair.earlier_layout = None
+
+
+def _have_the_same_steps(one: Any, other: Any) -> bool:
+    """Compare all that the description of a cut leaves out, such as a function's own settings."""
+    if one is None or one is other:
+        return one is other
+    both = zip(steps(one._ex_iterable), steps(other._ex_iterable), strict=True)
+    try:
+        return all(_settings(this) == _settings(that) for this, that in both)
+    except (RuntimeError, ValueError):  # Arrays and tensors have no one answer.
+        return False
+
+
+def _settings(step: Any) -> dict[str, Any]:
+    held = vars(step) if inputs(step) else {}
+    return {name: held[name] for name in held if name[0] != "_" and name not in _DESCRIBED}
 
 
 def _describe_cut(base: Any, n: int) -> Hashable:

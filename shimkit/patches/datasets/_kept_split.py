@@ -121,8 +121,10 @@ def _shuffle(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    gets_a_seed = seed is not None or (generator is None and is_applied("datasets-unseeded-split"))
-    if not gets_a_seed and _kept_by(self) and hasattr(self, "_shuffling"):  # Upstream would raise.
+    would_raise = seed is None and _kept_by(self) and hasattr(self, "_shuffling")
+    if would_raise and generator is not None:
+        seed = 0  # Beside a generator, upstream only checks that there is one.
+    elif would_raise and not is_applied("datasets-unseeded-split"):
         warn_once(
             "A mix of streams that were split by node is shuffled without seed=. Before datasets "
             f"4.6.0 that cannot be split, so {_kept_by(self)} drops the split, and every rank "

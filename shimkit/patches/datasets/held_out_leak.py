@@ -28,7 +28,7 @@ from shimkit._streams.pipeline import (
     worker_info,
 )
 from shimkit._streams.readers import Reading, before_reading
-from shimkit._streams.steps import SKIP, TAKE
+from shimkit._streams.steps import SHUFFLE, SKIP, TAKE
 from shimkit.patching import Patch, Seen, Upstream
 
 PATCH = Patch(
@@ -95,6 +95,8 @@ def hold_rows_out(make_pipeline: Callable[[], Any], this_pass: Pass) -> Any:
         return make_pipeline()
     if worker and this_pass.loaded and at_start(this_pass.loaded):
         this_pass.start_over()  # It has the shape of the whole pipeline, and not of this share.
+    if not (worker or dataset.epoch or dataset._distributed) and all(map(_is_as_cut, steps(root))):
+        return make_pipeline()  # Paging with take() and skip() would take cubic time to plan.
     layout = Layout.of(dataset, dataset.epoch, worker.num_workers if worker else 0)
     plans = make_plans(countings(layout, worker=worker.id if worker else None), dataset.epoch)
     if not (plans and this_pass.may_mend(PATCH)):
@@ -106,6 +108,13 @@ def hold_rows_out(make_pipeline: Callable[[], Any], this_pass: Pass) -> Any:
         return make_pipeline()
     finally:
         dataset._ex_iterable, dataset._starting_state_dict = root, state
+
+
+def _is_as_cut(step: Any) -> bool:
+    if (tag := tag_of(step)) is None:
+        return not is_a(step, SHUFFLE)
+    was_split = "distributed" in tag.cut.layout.settings
+    return not (tag.sharings or was_split or tag.cut.pair.earlier_layout)
 
 
 before_reading(PATCH, note_lone_half)

@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import gc
 import itertools
 import os
 import pickle
 import random
+import weakref
 from collections import Counter
 
 import datasets
@@ -289,3 +291,28 @@ def test_halves_of_a_mix_of_splits_that_are_split_again():
         return [numbers(split_dataset_by_node(half, rank, 2)) for half in cuts]
 
     assert sorted(itertools.chain(*cut(0), *cut(1))) == list(range(48))
+
+
+def test_a_half_never_borrows_the_steps_of_a_stream_that_only_looks_like_its_own():
+    class Shift:
+        def __init__(self, by):
+            self.by = by
+
+        def __call__(self, row):
+            return {"i": row["i"] + self.by}
+
+    for_validation, for_training = (BASES["shuffled"]().map(Shift(by)) for by in (1000, 0))
+    load(for_validation.take(8), workers=2)
+    rows = read(for_training.skip(8), ranks=2)
+    assert len(set(rows)) == 40
+    assert max(rows) < 1000
+
+
+def test_the_data_is_freed_with_its_streams():
+    base = datasets.Dataset.from_dict({"i": range(20)}).to_iterable_dataset(4)
+    shard = weakref.ref(base._ex_iterable.kwargs["shards"][0])
+    assert len(load(base.take(7), workers=2) + numbers(base.skip(7))) == 20
+    del base
+    gc.collect()
+    gc.collect()  # The first lets go of what refers to the shard.
+    assert shard() is None

@@ -188,10 +188,10 @@ def test_inputs_that_are_split_differently_are_reported(mix):
 
 @pytest.mark.skipif(RELEASE.release >= (4, 6), reason="upstream accepts an unseeded shuffle")
 @MIXES
-def test_a_kept_split_does_not_make_a_shuffle_by_a_generator_raise(mix):
-    mixed = mix([split(stream(2), 0), split(stream(2, 10), 0)])
-    with pytest.warns(ShimkitWarning, match="seed=42"):
-        assert sorted(numbers(mixed.shuffle(generator=default_rng(0)))) == list(range(20))
+def test_a_mix_keeps_its_split_through_a_shuffle_by_a_generator(mix):
+    mixes = [mix([split(stream(2), rank), split(stream(2, 10), rank)]) for rank in (0, 1)]
+    rows = [row for each in mixes for row in numbers(each.shuffle(generator=default_rng(0)))]
+    assert sorted(rows) == list(range(20))
 
 
 def test_a_subclass_that_only_borrows_the_name_can_be_loaded():
