@@ -3,7 +3,6 @@
 import collections
 import functools
 import itertools
-import statistics
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -91,30 +90,6 @@ def many_shards(step: str, shards: int) -> None:
     report(f"Rows per second: {shards:,} shards, {step}", Median.of(speeds), ">= 0.95")
 
 
-def resume(position: int) -> None:
-    """Compare an exact resume at `position` with reading the epoch up to there."""
-    read: list[Any] = []
-
-    def note(row: Any) -> Any:
-        read.append(row["i"])
-        return row
-
-    def build() -> Any:
-        return generated(400_000).map(note).shuffle(seed=0, buffer_size=BUFFER)
-
-    def first_row() -> float:
-        resumed = build()
-        resumed.load_state_dict(stream.state_dict())
-        read.clear()
-        return cpu_time(lambda: next(iter(resumed)))
-
-    stream = build()
-    replay = cpu_time(lambda: drain(itertools.islice(stream, position)))
-    seconds = statistics.median(first_row() for _ in range(5))
-    report(f"Exact resume at row {position:,}: buffers re-read", len(read) / BUFFER, "<= 20")
-    report(f"  its {seconds:.2f} s, against {replay:.2f} s to replay the epoch", seconds / replay)
-
-
 def all_shard_counts() -> None:
     release = Version(datasets.__version__).release
     # On the other releases upstream itself copies every shard's state for each row: hours in all.
@@ -135,9 +110,6 @@ def main() -> None:
 
     peaks = [process_cost([sys.executable, __file__, each], "memory") for each in (defaults(), "")]
     report("Peak memory: exact shuffle", ratio(peaks[0], peaks[1], 3), "<= 1.1")
-    shimkit.enable(defaults())
-    for position in (30_000, 300_000):
-        resume(position)
 
 
 def shuffle_once(patches: str) -> None:

@@ -1,4 +1,4 @@
-"""Prints one row of the table in docs/datasets.md: the grid's pipelines that resume exactly."""
+"""Prints a count of the grid's pipelines that resume exactly."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""Prints one row of the table in docs/rows.md: the seeded pipelines that deliver each row once."""
+"""Prints a count of the seeded pipelines that deliver each row once."""
 
 import logging
 import os
