@@ -7,6 +7,7 @@ files from two saves: one counts only if it is from the same save as the first r
 import collections
 import glob
 import os
+import zlib
 from typing import Any
 
 from shimkit._loaders.exchange import attempt
@@ -42,7 +43,8 @@ def has_state(loader: Any) -> bool:
 def entry_for(loader: Any, position: Position, folder: Any, index: int) -> Entry:
     """Ranks that all save to a folder have done so equally often, with no need to agree on it."""
     _saves[str(folder), index] += 1
-    stamp = Stamp(attempt=attempt(), save=_saves[str(folder), index])
+    save = zlib.crc32(os.fsencode(folder), _saves[str(folder), index])
+    stamp = Stamp(attempt=attempt(), save=save)
     return new_entry(stamp, place_of(loader, loader.gradient_state.num_steps).layout, [position])
 
 
