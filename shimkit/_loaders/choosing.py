@@ -1,10 +1,11 @@
 """Picks the position that a rank goes on from, and says what is wrong with a second best."""
 
 from shimkit._loaders import torchdata_state
-from shimkit._loaders.messages import log, warn_of_rows
+from shimkit._loaders.messages import NO_POSITION, Report, describe_progress, log, warn_of_rows
 from shimkit._loaders.position import Entry, Place, Position, layout_in, positions_in
 from shimkit._loaders.protocols import Loader
 from shimkit._loaders.resharing import changes_for
+from shimkit._loaders.tracker import track
 from shimkit._streams.pipeline import State
 from shimkit._streams.readers import streams_in
 
@@ -13,6 +14,22 @@ def upstreams_position(state: State, batch_size: int) -> Position:
     """Return what a stateful loader's own state amounts to."""
     rows = torchdata_state.batches_in(state) * batch_size
     return Position(rows=rows, has_ended=state[torchdata_state.FINISHED], state=state)
+
+
+def open_report(
+    loader: Loader, place: Place, entry: Entry | None, state: State | None, *, is_first: bool
+) -> None:
+    """Have this resume reported. A job's further loaders only speak if saved in mid-pass."""
+    layout, main = place.layout, None
+    if entry:
+        layout, main = layout_in(entry), positions_in(entry)[0]
+    elif state:
+        main = upstreams_position(state, layout.batch_size)
+    if is_first or (main and (main.rows or main.origin) and not main.has_ended):
+        track(loader).report = Report(
+            describe_progress(loader, main, layout) if main else NO_POSITION,
+            is_same_layout=bool(entry and not changes_for(loader, place, entry)),
+        )
 
 
 def choose_position(
@@ -76,5 +93,6 @@ def _from_another_rank(
         patch_id,
         f"This checkpoint holds one rank's position in the stream, and rank {place.rank} may not "
         "be that rank. Unless all shards are alike, it will repeat or lose rows in this epoch.",
+        on_all_ranks=not is_ours,
     )
     return main

@@ -68,9 +68,9 @@ def reads_a_stream(loader: Loader) -> bool:
     return is_a(loader.dataset, "IterableDataset")
 
 
-def batch_size_of(loader: Loader) -> int:
+def batch_size_of(loader: Loader, unknown: int = 1) -> int:
     batches = loader.batch_sampler
     while hasattr(batches, "batch_sampler"):
         batches = batches.batch_sampler
     size = loader.batch_size or getattr(batches, "batch_size", None)
-    return int(size) if size and hasattr(size, "__index__") else 1
+    return int(size) if size and hasattr(size, "__index__") else unknown

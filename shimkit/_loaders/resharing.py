@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, NoReturn, cast
 from shimkit._loaders import torchdata_state
 from shimkit._loaders.exchange import from_all_ranks
 from shimkit._loaders.formats import UNSTAMPED
-from shimkit._loaders.messages import log
 from shimkit._loaders.old_readers import OldReader
 from shimkit._loaders.order import Draws, only_epochs
 from shimkit._loaders.position import (
@@ -26,6 +25,7 @@ from shimkit._loaders.sources import Source
 from shimkit._loaders.splits import can_rebuild
 from shimkit._loaders.stream_rest import StreamRest
 from shimkit._loaders.table_rest import GENERATOR, IN_ORDER, TableRest, length_of_rest
+from shimkit._loaders.tracker import track
 from shimkit._streams.readers import streams_in
 
 # What a trainer may put in each other's place, and what can be made again from its description.
@@ -57,6 +57,10 @@ class PendingRest(Source):
         kept = Position(epoch=main.epoch, has_ended=main.has_ended, next_order=main.next_order)
         super().__init__(loader, kept._replace(extras={patch_id: True}), patch_id)
 
+    def say_what_is_known(self) -> None:
+        if self.position.has_ended:
+            self.report.say_nothing_is_left(self.patch_id)
+
 
 class _Resume(NamedTuple):
     loader: Loader
@@ -75,12 +79,7 @@ class _Resume(NamedTuple):
         )
 
     def leave_alone(self) -> None:
-        if not self.place.process:
-            log(
-                self.patch_id,
-                "The training data does not begin as it did in the saved epoch, so it is left "
-                "alone. That is right if the job resumes its data itself, or draws new data.",
-            )
+        track(self.loader).report.say_data_differs(self.patch_id)
 
 
 def reshare(
@@ -99,7 +98,14 @@ def reshare(
             loader, kept._replace(has_ended=main.has_ended, next_order=main.next_order), patch_id
         )
     resume = _Resume(loader, place, entry, patch_id, needs_evidence)
-    return (_stream_rest if reads_a_stream(loader) else _table_rest)(resume, positions, kept)
+    rest = (_stream_rest if reads_a_stream(loader) else _table_rest)(resume, positions, kept)
+    changes = changes_for(loader, place, entry) or "the accumulation has changed"
+    if rest:
+        checked = ["the epoch's first batch"] * needs_evidence
+        track(loader).report.say(patch_id, f"by sharing out the rest anew: {changes}", *checked)
+    else:
+        track(loader).report.say(patch_id, f"by the job's own means: {changes}")
+    return rest
 
 
 def _table_rest(resume: _Resume, positions: list[Position], kept: Position) -> Source | None:

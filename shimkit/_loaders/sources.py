@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from shimkit._loaders import torchdata_state
-from shimkit._loaders.messages import log
+from shimkit._loaders.messages import Report, is_first_process, log
 from shimkit._loaders.order import WORKER_SEED, Draws, only_epochs
 from shimkit._loaders.passes import Fetch, Pass
 from shimkit._loaders.position import Position, StreamOrigin, TableOrigin
@@ -26,6 +26,8 @@ from shimkit._state.checksum import checksum
 from shimkit._streams.readers import drop_lost_positions
 
 _SECONDS_BETWEEN_REPORTS = 10
+_LONGER_THAN_A_PEEK = 3
+BY_ITS_STATE = "by seeking to the loader's saved state"
 
 # Given the checksum of a pass's first batch, says whether to skip to the position.
 Evidence = Callable[[int | None], bool]
@@ -40,6 +42,7 @@ class Source:
 
     length: int | None = None  # The batches of the pass, if the loader would say another number.
     repeats_the_pass = False
+    report = Report()
     worker_seed: int | None = None
 
     def __init__(self, loader: Loader, position: Position, patch_id: str) -> None:
@@ -53,6 +56,12 @@ class Source:
         """Say that the trainer had left the saved pass, whatever remained of it."""
         self.position = self.position._replace(has_ended=True)
         Draws(loader).catch_up(self.position.next_order or {})
+        self.report.say_nothing_is_left(self.patch_id)
+
+    def say_what_is_known(self) -> None:
+        """Report the resume, unless the way back depends on what the job does next."""
+        if self.position.has_ended or not (self.position.rows or self.position.origin):
+            self.report.say_nothing_is_left(self.patch_id)
 
     def origin_after(self, batches: int) -> TableOrigin | StreamOrigin | None:
         """In the rest of an epoch of another layout, say how to go on after so many batches."""
@@ -63,6 +72,8 @@ class Source:
 
     def fetch(self, this: Pass, upstream: Fetch, batches: Batches) -> Any:
         """Return the pass's next batch."""
+        if this.reads == _LONGER_THAN_A_PEEK:
+            self.report.say(self.patch_id, "with a new pass, as the job has asked for no skip")
         is_first = this.is_stream and this.order is None
         return this.draw_first(upstream, batches) if is_first else upstream(batches)
 
@@ -85,17 +96,20 @@ class _Repeating(Source):
             this.order, this.first_batch = self._order, self.position.first_batch
 
     def _batches_to_skip(self, this: Pass, first: list[Any]) -> int:
-        if self._evidence is None:
+        is_stream, saved = this.is_stream, self.position.first_batch
+        if self._evidence or (is_stream and saved is not None):
+            this.first_batch = checksum(first[0]) if first else None
+        if self._evidence and not self._evidence(this.first_batch):
+            self.report.say_data_differs(self.patch_id)
             return 0
-        this.first_batch = checksum(first[0]) if first else None
-        if self._evidence(this.first_batch):
-            return self.batches
-        log(
-            self.patch_id,
-            "The training data does not begin as it did in the saved epoch, so no batch is "
-            "skipped. That is right if the job resumes its data itself, or draws new data.",
-        )
-        return 0
+        how = f"by replaying {self.batches:,} batches" if is_stream else "by skipping their indices"
+        if saved is None or not (self._evidence or (is_stream and self.report.is_same_layout)):
+            self.report.say(self.patch_id, how + " in the saved order" * bool(self._order))
+        elif this.first_batch == saved:
+            self.report.say(self.patch_id, how, "the epoch's first batch")
+        else:
+            self.report.say(self.patch_id, f"{how}, though the data does not begin as it did then")
+        return self.batches if self._evidence else 0
 
 
 class SamplerSource(_Repeating):
@@ -106,6 +120,7 @@ class SamplerSource(_Repeating):
         if not (self._evidence or this.is_stream or self.position.state):
             this.skipped = self.batches
         if this.is_stream or not self._order:
+            self.report.say(self.patch_id, "by skipping their indices")
             return
         # torchdata's batch sampler has a state, so we stand in for the sampler inside it.
         outer = batches._index_sampler
@@ -192,7 +207,7 @@ class ReplaySource(_Repeating):
         return batch
 
     def _replay(self, upstream: Fetch, batches: Batches) -> Any:
-        if time.monotonic() - self._reported_at >= _SECONDS_BETWEEN_REPORTS:
+        if time.monotonic() - self._reported_at >= _SECONDS_BETWEEN_REPORTS and is_first_process():
             self._reported_at = time.monotonic()
             log(self.patch_id, f"Replayed {batches._num_yielded} of {self.batches} batches.")
         return upstream(batches)
@@ -208,3 +223,7 @@ class StateSource(SamplerSource):
             loader.next_iter_state = None
         # A subclass may have passed on a copy.
         super().__init__(loader, position._replace(state=loader.next_iter_state), patch_id)
+
+    def say_what_is_known(self) -> None:
+        super().say_what_is_known()
+        self.report.say(self.patch_id, BY_ITS_STATE if self.position.state else "by replaying them")

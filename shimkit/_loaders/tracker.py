@@ -12,6 +12,7 @@ from typing import Any
 
 from shimkit._core.patch import Patch, Upstream
 from shimkit._loaders import torchdata_state
+from shimkit._loaders.messages import Report
 from shimkit._loaders.order import Draws
 from shimkit._loaders.passes import Pass
 from shimkit._loaders.position import Place, Position
@@ -32,6 +33,7 @@ class Tracker:
         self.epoch: int | None = None  # For an adapter to keep, if its trainer does not save it.
         self.extras: dict[str, Any] = {}  # What patches add to a position, by their ids.
         self.source: Source | None = None  # Until the resumed pass is over.
+        self.report = Report()
         self._has_resumed = False
         self._peek = 0
         self._passes: list[Pass] = []
@@ -45,9 +47,10 @@ class Tracker:
         """
         self.source, self._peek, self._resumed = source, peek, None
         if source:
-            position, self._passes = source.position, []
+            position, self._passes, source.report = source.position, [], self.report
             self.epoch, self.extras = position.epoch, dict(position.extras)
             self._has_resumed |= bool(position.order or position.state)
+            source.say_what_is_known()
 
     @property
     def is_resuming(self) -> bool:

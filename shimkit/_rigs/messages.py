@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def shimkit_log() -> Iterator[list[str]]:
+def shimkit_log(name: str = "shimkit") -> Iterator[list[str]]:
     lines: list[str] = []
 
     def keep(record: logging.LogRecord) -> bool:
@@ -14,7 +14,7 @@ def shimkit_log() -> Iterator[list[str]]:
             lines.append(record.getMessage())
         return False
 
-    logger = logging.getLogger("shimkit")
+    logger = logging.getLogger(name)
     logger.addFilter(keep)
     try:
         yield lines

@@ -63,7 +63,7 @@ def resume_trainer(*, rows: int, saved_at: int, steps: int, half_written: str = 
             os.mkdir(os.path.join(folder, half_written))
         stream = CountingStream(rows)
         trainer = _trainer(folder, stream, steps)
-        with shimkit_log() as logged:
+        with shimkit_log("shimkit.resume") as logged:
             trainer.train(resume_from_checkpoint=True)
     return Resumed(trainer.model.rows, stream.rows_read[0], logged)
 

@@ -54,6 +54,8 @@ def with_lightning(job, launch):
         config = plain_config(job)
         del config["gradient_accumulation_steps"]
         strategy = strategies.DeepSpeedStrategy(config=config, process_group_backend="gloo")
+        if "two-nodes" in job.habits:  # Two paths stand in for one path on two disks.
+            strategy.broadcast = lambda value, src=0: value
     else:
         strategy = strategies.ModelParallelStrategy(**mesh_of(job))
     return resume_lightning.train(job, launch, strategy=strategy, kind=Sharding)
@@ -112,7 +114,7 @@ def on(engine, data="shuffle", *habits):
     ids=lambda value: getattr(value, "__name__", None) or repr(value),
 )
 def test_the_right_rows_by_default(train, job):
-    assert_resumes(train, job, weights=False, may_say=["read and discard"])
+    assert_resumes(train, job, weights=False)
 
 
 @pytest.mark.parametrize("engines_in_turn", [("fsdp2", "tensor"), ("tensor", "fsdp2")], ids=str)

@@ -23,6 +23,7 @@ import torchdata.stateful_dataloader  # noqa: F401 - once, and not in each rank
 from datasets.distributed import split_dataset_by_node
 
 import shimkit
+from shimkit._core.registry import REGISTRY
 from shimkit._rigs.messages import shimkit_log
 from shimkit._rigs.ranks import results_of, run_ranks
 from support.patches import switched
@@ -200,6 +201,27 @@ def on_ranks(job, function):
 def start(train, job, launch):
     """Run a job in new processes. Return each rank's trace, and the warnings."""
     return on_ranks(job, lambda: train(job, launch))
+
+
+def resume_lines(train, job, launch):
+    """Run a job in new processes. Return the lines about a resume, of all ranks together."""
+
+    def listening():
+        with shimkit_log("shimkit.resume") as lines:
+            train(job, launch)
+        return lines
+
+    return [line for lines in on_ranks(job, listening)[0] for line in lines]
+
+
+def the_resume_line(train, job, cut, folder, then=None):
+    """A fresh run says nothing, and a resume one line."""
+    first = Launch(folder, save_at=(cut,))
+    assert resume_lines(train, job.but(max_steps=cut + 1), first) == []
+    then = (then or job).but(max_steps=cut + 5)
+    (line,) = resume_lines(train, then, Launch(folder / "rest", first.path(cut)))
+    assert REGISTRY.knows(line.rpartition("(")[2].rstrip(")"))
+    return line
 
 
 def rows_by_epoch(job, traces):

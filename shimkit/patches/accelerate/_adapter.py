@@ -64,13 +64,13 @@ class RankFiles:
     def __init__(
         self, folder: Any, index: int, args: tuple[Any, ...], kwargs: dict[str, Any], patch_id: str
     ) -> None:
-        self.folder, self._index, self._patch_id = folder, index, patch_id
+        self.folder, self.index, self._patch_id = folder, index, patch_id
         self.ranks = ranks_with_files(folder, index)
         # After `process_index`, `scaler` and `map_location`, newer releases take torch.load's.
         self._options = kwargs.get("load_kwargs") or (args[3] if args[3:] else None) or {}
 
     def of(self, process: int) -> Any:
-        return self.read(rank_file(self.folder, self._index, process))
+        return self.read(rank_file(self.folder, self.index, process))
 
     def read(self, path: str) -> Any:
         """Use the function and the options that upstream uses for its own files."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shimkit._loaders.choosing import upstreams_position
-from shimkit._loaders.messages import log
+from shimkit._loaders.messages import is_first_process, log
 from shimkit._loaders.prepared import MODULE, base_of, batches_in_a_peek, is_dispatched
 from shimkit._loaders.protocols import batch_size_of
 from shimkit._loaders.sources import StateSource
@@ -61,11 +61,12 @@ def finish_the_saved_epoch(upstream: Upstream, self: Any) -> Iterator[Any]:
 def _batches(upstream: Upstream, loader: Any) -> Iterator[Any]:
     tracker = track(base_of(loader))
     if _has_nothing_left(loader):
-        log(
-            PATCH.id,
-            f"The loaded state is from the end of epoch {loader.iteration}, so this pass is empty. "
-            "To read that epoch again, do not load the loader's state, or disable this patch.",
-        )
+        if is_first_process():
+            log(
+                PATCH.id,
+                f"The loaded state is from the end of epoch {loader.iteration}, so this pass is "
+                "empty. To read that epoch again, do not load the loader's state.",
+            )
         loader.iteration += 1
         return
     tracker.epoch = loader.iteration

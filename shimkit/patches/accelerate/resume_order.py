@@ -10,7 +10,7 @@ import weakref
 import zlib
 from typing import Any
 
-from shimkit._loaders.choosing import choose_position
+from shimkit._loaders.choosing import choose_position, open_report
 from shimkit._loaders.files import write_beside
 from shimkit._loaders.formats import read_entry
 from shimkit._loaders.position import KEY, Entry, Position, positions_in
@@ -113,6 +113,7 @@ def load_orders(
             continue
         base = base_of(loader)
         entry = _saved_entry(loader, RankFiles(input_dir, index, args, kwargs, PATCH.id))
+        open_report(base, place_of(loader), entry, None, is_first=not index)
         if entry and _adapter.is_for_another_layout(loader, entry):
             position = positions_in(entry)[0]
             source: Source | None = PendingRest(base, entry, _adapter.LAYOUT)
@@ -120,6 +121,7 @@ def load_orders(
             position, source = chosen, Source(base, chosen, PATCH.id)
         else:
             position, source = Position(), None
+            track(base).report.say(PATCH.id, "so any skip is up to the job")
         track(base).resume(source, peek=2)
         if position.has_ended and position.epoch is not None:
             loader.iteration = max(loader.iteration, position.epoch + 1)

@@ -9,7 +9,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from shimkit._loaders.choosing import choose_position
+from shimkit._loaders.choosing import choose_position, open_report
 from shimkit._loaders.files import write_beside
 from shimkit._loaders.formats import read_entry
 from shimkit._loaders.position import KEY, without_entry
@@ -111,6 +111,7 @@ def load_own_position(upstream: Upstream, self: Any, state_dict: Any) -> Any:
         main = read_entry(state_dict[KEY], _adapter.WAY_ROUND)
         entry = _adapter.with_own_files(main, self, files)
     base = base_of(self)
+    open_report(base, place_of(self), entry, state, is_first=not files.index)
     if entry and _adapter.is_for_another_layout(self, entry):
         rest = reshare(base, place_of(self), entry, LAYOUT)
         result = upstream(self, {} if rest else state)  # An empty state only drops the iterator.

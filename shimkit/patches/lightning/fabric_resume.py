@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shimkit._loaders.choosing import choose_position
+from shimkit._loaders.choosing import choose_position, open_report
 from shimkit._loaders.exchange import attempt
 from shimkit._loaders.formats import read_entry
 from shimkit._loaders.position import (
@@ -96,12 +96,12 @@ def load_own_positions(
     finally:
         for name in loaders:
             state[name] = given[name]
-    for name, loader in loaders.items():
+    for index, (name, loader) in enumerate(loaders.items()):
         # From a sharded checkpoint, upstream loads no object, and puts its state in its place.
         is_replaced = not isinstance(loaded[name], _StandIn)
         if (saved := loaded[name] if is_replaced else loaded[name].state) is None:
             continue
-        position = _load(self, loader, saved)
+        position = _load(self, loader, saved, is_first=not index)
         if is_fabrics_wrapper(given[name]):
             if position and position.epoch is not None:
                 given[name]._num_iter_calls = position.epoch + position.has_ended
@@ -119,11 +119,12 @@ def load_own_positions(
     return rest
 
 
-def _load(fabric: Any, loader: Any, saved: Any) -> Position | None:
+def _load(fabric: Any, loader: Any, saved: Any, *, is_first: bool) -> Position | None:
     if not is_loader_state(saved):
         loader.load_state_dict(saved)
         return None
     entry, state = entry_in(saved), without_entry(saved)
+    open_report(loader, place_of(fabric, loader), entry, state, is_first=is_first)
     if entry and is_for_another_layout(fabric, loader, entry):
         rest = reshare(loader, place_of(fabric, loader), entry, LAYOUT)
         loader.load_state_dict({} if rest else state)  # torchdata passes over an empty state.

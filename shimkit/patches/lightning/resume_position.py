@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Sized
 from typing import Any
 
-from shimkit._loaders.choosing import choose_position
+from shimkit._loaders.choosing import choose_position, open_report
 from shimkit._loaders.exchange import Entries, attempt, from_all_ranks
 from shimkit._loaders.formats import read_entry
 from shimkit._loaders.order import only_epochs
@@ -150,18 +150,25 @@ def note_plain_positions(upstream: Upstream, self: Any, state_dict: Any) -> Any:
 def load_own_positions(upstream: Upstream, self: Any) -> Any:
     """Upstream calls this whenever it has set up training loaders, resumed or not."""
     loaders, fit = training_loaders(self), _fits[self]
+    is_resumed = fit.plain_entries is not None
     plain_entries, fit.plain_entries = fit.plain_entries or {}, None
     for index, loader in enumerate(loaders):
         if is_stateful(loader):
             track(loader).reach = _REACH
         elif is_plain(loader):
             entry = plain_entries.get(index)
-            track(loader).resume(entry and _plain_source(self, loader, entry))
+            if is_resumed and not index:
+                open_report(loader, place_of(self.trainer, loader), entry, None, is_first=True)
+            track(loader).resume(source := entry and _plain_source(self, loader, entry))
+            if source is None:
+                track(loader).report.say(PATCH.id, "with a new pass, as Lightning does")
     states = list(self._combined_loader_states_to_load) if self.restarting else []
     positions, rests = {}, {}
     for index, n in states_by_loader(self, states).items():
         loader, entry, state = loaders[index], entry_in(states[n]), without_entry(states[n])
         place = place_of(self.trainer, loader)
+        if not index:
+            open_report(loader, place, entry, state, is_first=True)
         if entry and is_for_another_layout(self.trainer, loader, entry):
             rests[index] = reshare(loader, place, entry, LAYOUT)
             states[n] = {} if rests[index] else state  # torchdata passes over an empty state.

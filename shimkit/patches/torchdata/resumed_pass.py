@@ -8,12 +8,16 @@ corrected.
 import contextlib
 from typing import Any
 
+from shimkit._loaders.choosing import upstreams_position
+from shimkit._loaders.messages import Report, describe_progress
 from shimkit._loaders.order import Draws
+from shimkit._loaders.position import Layout
 from shimkit._loaders.protocols import StatefulLoader, batch_size_of
 from shimkit._loaders.sources import StateSource, discard
-from shimkit._loaders.torchdata_state import batches_in
+from shimkit._loaders.torchdata_state import batches_in, is_loader_state
 from shimkit._loaders.tracker import follow_passes, pass_of, track
 from shimkit._state.random_state import keeping_torch_generator
+from shimkit._streams.pipeline import State
 from shimkit._streams.readers import streams_in
 from shimkit.patching import Patch, Seen, Upstream, Window
 
@@ -44,6 +48,8 @@ def go_to_the_position(upstream: Upstream, self: StatefulLoader) -> Any:
     source = _source_of(self) if tracker.is_resuming else None
     if state is None and source is None:
         return upstream(self)
+    if state and source is None and is_loader_state(state):  # The job has loaded it itself.
+        _report(self, state)
     # The saved job had drawn this iterator's seed already.
     with tracker.loading(), keeping_torch_generator() if source else contextlib.nullcontext():
         batches = upstream(self)
@@ -56,6 +62,12 @@ def go_to_the_position(upstream: Upstream, self: StatefulLoader) -> Any:
     if this := pass_of(batches):
         this.fetched, this.order = batches._num_yielded, (source and source.position.order) or {}
     return batches
+
+
+def _report(loader: StatefulLoader, state: State) -> None:
+    layout = Layout(ranks=1, workers=loader.num_workers, batch_size=batch_size_of(loader))
+    progress = describe_progress(loader, upstreams_position(state, layout.batch_size), layout)
+    Report(f"{progress} on this rank").say(PATCH.id, "from the loader's saved state")
 
 
 @PATCH.wraps(_MODULE, "StatefulDataLoader.__iter__")

@@ -6,7 +6,7 @@ Each rank's state is one pickled string, so an entry inside it adds no key to th
 import pickle
 from typing import Any
 
-from shimkit._loaders.choosing import choose_position
+from shimkit._loaders.choosing import choose_position, open_report
 from shimkit._loaders.formats import UNSTAMPED, read_entry
 from shimkit._loaders.position import KEY, Layout, Place, new_entry
 from shimkit._loaders.protocols import batch_size_of
@@ -50,6 +50,7 @@ def compare_settings(upstream: Upstream, self: Any, state_dict: dict[str, Any]) 
         return upstream(self, state_dict)
     state, place = pickle.loads(state_dict[self._rank_id]), _place_of(self)
     entry = read_entry(state[KEY], f"disable {PATCH.id}") if KEY in state else None
+    open_report(self, place, entry, state, is_first=True)
     position = choose_position(self, place, entry, state, PATCH.id, is_own_state=True)
     result = upstream(self, state_dict)
     if position and is_stateful(self):

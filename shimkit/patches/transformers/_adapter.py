@@ -12,9 +12,11 @@ import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from shimkit._loaders.choosing import open_report
 from shimkit._loaders.exchange import attempt
 from shimkit._loaders.files import write_beside
-from shimkit._loaders.formats import read_entry
+from shimkit._loaders.formats import UNSTAMPED, read_entry
+from shimkit._loaders.messages import Report
 from shimkit._loaders.position import (
     KEY,
     Entry,
@@ -29,6 +31,7 @@ from shimkit._loaders.prepared import MODULE, base_of, batches_per_step, place_o
 from shimkit._loaders.protocols import reads_a_stream
 from shimkit._loaders.sampling import sampling_of
 from shimkit._loaders.sources import Source
+from shimkit._loaders.tracker import track
 from shimkit.patching import Patch, Upstream, temporarily
 
 TRAINER = "transformers.trainer"
@@ -80,6 +83,7 @@ class Run:
     # After a change of layout, the step counter no longer tells the epoch.
     is_recounted: bool = False
     rest: Rest | None = None
+    is_reported: bool = False
 
     @property
     def loader(self) -> Any:
@@ -152,6 +156,17 @@ class Run:
             return None
         entry = read_entry(control[KEY], _WAY_ROUND)
         return entry if entry["stamp"]["save"] == self.saved_state.get("global_step") else None
+
+    def report(self, entry: Entry | None = None) -> Report:
+        """Return the report on this resume. The first call opens it, from `entry` if given."""
+        base = base_of(self.loader)
+        if not self.is_reported:
+            self.is_reported, entry = True, entry or self.saved_entry
+            if entry is None and (counted := self.position()):
+                entry = new_entry(UNSTAMPED, self.place.layout, [counted])
+            open_report(base, self.place, entry, None, is_first=True)
+            track(base).report.is_same_layout &= bool(self.saved_entry)
+        return track(base).report
 
     def saved_layout(self) -> Layout:
         """Return the layout of the job that saved, as far as that can be told."""

@@ -7,7 +7,7 @@ import zipfile
 from typing import Any
 
 from shimkit._loaders.exchange import from_all_ranks
-from shimkit._loaders.messages import log
+from shimkit._loaders.messages import is_first_process, log
 from shimkit.patches.transformers._adapter import STATE_FILE, TRAINER, read_json
 from shimkit.patching import Patch, Seen, Upstream, Window
 
@@ -55,7 +55,8 @@ def _agree(asked: Any, arguments: Any) -> Any:
         own = next(whole, None) if step > min(steps) else own
     if own is None or -1 in steps or own == folders[0]:
         return asked
-    log(PATCH.id, f"{folders[0]} is not whole on every node, so training resumes from {own}.")
+    if is_first_process():
+        log(PATCH.id, f"{folders[0]} is not whole on every node, so training resumes from {own}.")
     return own
 
 

@@ -5,9 +5,10 @@ That is slow, and right only if the stream's rows come in the same order as befo
 
 from typing import Any
 
-from shimkit._loaders.messages import log, warn_of_rows
-from shimkit._loaders.prepared import MODULE
-from shimkit.patches.transformers._adapter import LAYOUT, follow_runs, run_of
+from shimkit._loaders.messages import warn_of_rows
+from shimkit._loaders.prepared import MODULE, base_of
+from shimkit._loaders.protocols import is_plain
+from shimkit.patches.transformers._adapter import CALLBACKS, LAYOUT, follow_runs, run_of
 from shimkit.patching import Patch, Seen, Upstream, Window, is_applied
 
 PATCH = Patch(
@@ -16,7 +17,7 @@ PATCH = Patch(
     symptom="Resuming a stream reads every batch of the epoch so far again, in silence. With "
     "another world size, batch size or number of workers, it ends up at other rows.",
     cause="The checkpoint holds a count of steps, and no position in the stream.",
-    cure="Says how many batches will be read again, and names any setting that has changed.",
+    cure="Says in one line where a resume goes on, and how. Names a setting that has changed.",
     window=Window("4.46.1", fault_is_older=True),
     warns_only=True,
     upstream="https://github.com/huggingface/transformers/issues/31441",
@@ -26,9 +27,30 @@ PATCH = Patch(
 follow_runs(PATCH)
 
 
+@PATCH.wraps(
+    CALLBACKS,
+    "CallbackHandler.on_train_begin",
+    outside=("transformers-resume-epoch", "transformers-resume-order", LAYOUT),
+)
+def report_the_resume(upstream: Upstream, self: Any, args: Any, *a: Any, **k: Any) -> Any:
+    run = run_of(self)
+    if run and run.checkpoint and run.saved_state and run.has_a_loader:
+        if args.ignore_data_skip:
+            run.report().say(PATCH.id, "with a new pass, as ignore_data_skip asks")
+        elif not run.trainer.state.epoch % 1:
+            run.report().say_nothing_is_left(PATCH.id)
+        elif run.reads_a_stream and not is_applied("transformers-seek"):
+            run.report().advice = " With SHIMKIT_ENABLE=exact-resume, later resumes seek instead."
+        run.report()
+    return upstream(self, args, *a, **k)
+
+
 @PATCH.wraps(MODULE, "skip_first_batches")
 def say_what_it_costs(upstream: Upstream, dataloader: Any, num_batches: int = 0) -> Any:
     run = run_of(dataloader)
+    says_more = is_applied("accelerate-resume-order") or is_applied("transformers-seek")
+    if run and run.is_reported and not (says_more and is_plain(base_of(dataloader))):
+        run.report().say(PATCH.id, f"by having Trainer pass over {num_batches:,} batches")
     if run and run.checkpoint and run.reads_a_stream:
         saved, now = run.saved_layout(), run.place.layout
         is_counted_in_rows = run.saved_entry and is_applied("transformers-resume-epoch")
@@ -41,13 +63,6 @@ def say_what_it_costs(upstream: Upstream, dataloader: Any, num_batches: int = 0)
                 "which may now hold other rows, so rows of this epoch may be repeated or lost. "
                 "Resume with the old settings to go on exactly.",
             )
-        elif not is_applied("transformers-seek") and run.trainer.is_world_process_zero():
-            log(
-                PATCH.id,
-                f"Trainer will read and discard {num_batches} batches to get back to where it "
-                "stopped. With SHIMKIT_ENABLE=exact-resume, its checkpoints hold the stream's "
-                "position, and a resume goes straight there.",
-            )
     return upstream(dataloader, num_batches)
 
 
@@ -59,6 +74,6 @@ def resume_at_step_three() -> Seen:
     resumed = resume_trainer(rows=20, saved_at=3, steps=4)
     if is_applied("transformers-seek"):
         return Seen(False, "exact-resume is on, so there is no replay to speak of")
-    is_said = any("discard 3 batches" in each for each in resumed.messages)
+    is_said = any(" 3 batches" in each for each in resumed.messages)
     text = f"reads 3 batches again, {'and says so' if is_said else 'in silence'}"
     return judge(is_said, healthy=True, faulty=resumed.first_row_read == 0, text=text)

@@ -104,7 +104,8 @@ def _plan(run: Run) -> _Plan | None:
         steps = math.ceil(saved.rows / run.rows_per_batch / now.accumulation)
         return _Plan(epoch, steps, None, None, args.max_steps) if run.has_length else None
     if saved.rows or was_shared_out:
-        source = reshare(base, run.place, _with_rank_files(run, entry), PATCH.id)
+        run.report(whole := _with_rank_files(run, entry))
+        source = reshare(base, run.place, whole, PATCH.id)
         if source is None:
             return None
     if source and run.has_length:

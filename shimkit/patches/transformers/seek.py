@@ -9,11 +9,11 @@ from itertools import chain
 from typing import Any
 
 from shimkit._loaders.exchange import from_all_ranks
-from shimkit._loaders.messages import log
+from shimkit._loaders.messages import is_first_process, log
 from shimkit._loaders.order import Draws
 from shimkit._loaders.position import layout_in, positions_in
 from shimkit._loaders.prepared import MODULE, base_of, batches_per_step, is_dispatched
-from shimkit._loaders.seeking import Bookmark, CannotSeekError, Seeker, obstacle
+from shimkit._loaders.seeking import CHECKED_BATCHES, Bookmark, CannotSeekError, Seeker, obstacle
 from shimkit._loaders.tracker import track
 from shimkit._streams.side_table import SideTable
 from shimkit.patches.transformers._adapter import TRAINER, Run, follow_runs, run_of
@@ -80,7 +80,7 @@ def save_bookmark(
 def say_if_it_is_out_of_reach(upstream: Upstream, dataloader: Any, num_batches: int = 0) -> Any:
     run = run_of(dataloader)
     if run and run.checkpoint and run.reads_a_stream and base_of(dataloader) is dataloader:
-        _say_why(num_batches, "accelerate has not prepared the training loader")
+        _say_why("accelerate has not prepared the training loader")
     return upstream(dataloader, num_batches)
 
 
@@ -132,11 +132,12 @@ def _seek(loader: Any, run: Run, seeker: Seeker) -> Iterator[Any] | None:
             why = str(error)
     reasons = from_all_ranks(why) if run.trainer.args.world_size > 1 else [why]
     if reasons.count(None) < len(reasons):
-        if (
-            said := [(rank, each) for rank, each in enumerate(reasons) if each]
-        ) and not run.place.process:
-            _say_why(done, "on rank {}, {}".format(*said[0]) if reasons[1:] else said[0][1])
+        if said := [(rank, each) for rank, each in enumerate(reasons) if each]:
+            _say_why("on rank {}, {}".format(*said[0]) if reasons[1:] else said[0][1])
         return None
+    run.report().say(
+        PATCH.id, "by seeking", f"the last {CHECKED_BATCHES} batches before that place"
+    )
     track(base).resume(None)  # There is nothing left to replay.
     loader.skip_batches = 2 if needs_first else 1
     return chain(first, start())
@@ -157,12 +158,9 @@ def _load_bookmark(run: Run, index: int) -> Bookmark | None:
     return saved
 
 
-def _say_why(batches: int, reason: str) -> None:
-    log(
-        PATCH.id,
-        f"exact-resume cannot go straight to the saved position: {reason}. Trainer will read and "
-        f"discard {batches} batches instead.",
-    )
+def _say_why(reason: str) -> None:
+    if is_first_process():
+        log(PATCH.id, f"exact-resume cannot go straight to the saved position: {reason}.")
 
 
 @PATCH.reproducer

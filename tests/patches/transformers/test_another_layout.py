@@ -18,8 +18,6 @@ from support.patches import assert_three_ways, switched
 from support.resume import ROWS, Job, Launch, Stateless, start
 from support.resume_transformers import train
 
-REPLAYS = ("read and discard",)
-
 
 def test_three_ways():
     assert_three_ways("transformers-resume-layout", affected=True)
@@ -40,7 +38,7 @@ def test_three_ways():
     ids=str,
 )
 def test_the_rest_of_the_epoch_holds_each_row_once(jobs, tmp_path):
-    assert_goes_on(train, jobs, [3, 5][: len(jobs) - 1], tmp_path, may_say=REPLAYS)
+    assert_goes_on(train, jobs, [3, 5][: len(jobs) - 1], tmp_path)
 
 
 def test_killed_on_three_ranks_and_finished_on_two(tmp_path):

@@ -451,8 +451,6 @@ def test_even_epochs_leaves_even_shards_and_a_peeking_callback_alone(kind):
 def test_even_epochs_keeps_a_resume_exact(seeks, monkeypatch):
     monkeypatch.setattr(resume_transformers, "dataset", shards.uneven_stream(oracle.ROWS))
     job = oracle.Job("shuffle", ranks=2, accumulation=1 if seeks else 2)
-    # On datasets 5.0 a shuffle has one shard. accelerate then wraps it, and hides its state.
-    replays = not seeks or oracle.dataset(job).n_shards <= job.ranks
-    says = ["Uneven shards", "read and discard"] if replays else ["Uneven shards"]
+    says = ["Uneven shards"]
     with switched(on=[EVEN, "exact-resume"] if seeks else [EVEN]):
         oracle.assert_resumes(resume_transformers.train, job, weights=seeks, says=says)

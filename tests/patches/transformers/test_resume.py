@@ -12,8 +12,6 @@ from support.resume import ROWS, Job, assert_does_no_harm, assert_resumes, asser
 from support.resume_samples import assert_samples_resume
 from support.resume_transformers import train
 
-REPLAY = "Trainer will read and discard"
-
 
 @pytest.mark.parametrize("name", ["resume-epoch", "replay", "seek", "half-written", "resume-order"])
 def test_three_ways(name):
@@ -32,7 +30,7 @@ def test_three_ways(name):
     ids=repr,
 )
 def test_the_right_rows_by_default(job):
-    assert_resumes(train, job, weights=False, says=[REPLAY])
+    assert_resumes(train, job, weights=False)
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,6 @@ def from_the_future(checkpoint):
 def test_it_says_why_it_replays_and_is_still_exact(tmp_path, why, options):
     (warning,) = resume(tmp_path, **options)
     assert why in warning
-    assert "will read and discard" in warning
 
 
 def test_without_torchdata(tmp_path):

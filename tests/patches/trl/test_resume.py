@@ -10,7 +10,7 @@ from support.trl_trainers import RELEASE
 
 def test_sft_has_the_right_rows_by_default():
     job = Job(accumulation=4, dispatch=True)
-    assert_resumes(train_sft, job, weights=False, says=["Trainer will read and discard"])
+    assert_resumes(train_sft, job, weights=False)
 
 
 @pytest.mark.parametrize("train", [train_sft, train_dpo])

@@ -1,0 +1,34 @@
+"""The one line that says what a resume did with the data."""
+
+import pytest
+
+from support.resume import Job, the_resume_line
+from support.resume_lightning import train, train_with_fabric
+
+PLAIN = ("plain-loader",)
+
+
+@pytest.mark.parametrize(
+    ("job", "then", "cut", "said"),
+    [
+        (Job(ranks=2), None, 30, "in epoch 1, after 24 of its rows, by seeking to the loader's"),
+        (Job("table", habits=PLAIN), None, 24, "after the end of epoch 0, with no row to skip"),
+        (
+            Job("table", habits=PLAIN),
+            None,
+            5,
+            "skipping their indices. Checked: the layout and the",
+        ),
+        (Job(habits=PLAIN), None, 5, "after 20 of its rows, by replaying 5 batches"),
+        (Job("plain", habits=PLAIN), Job("shuffle", habits=PLAIN), 5, "so no row is skipped"),
+        (Job(ranks=2), Job(), 5, "after 20 of its rows, by sharing out the rest anew"),
+    ],
+    ids=str,
+)
+def test_it_says_where_and_how(job, then, cut, said, tmp_path):
+    assert said in the_resume_line(train, job, cut, tmp_path, then)
+
+
+def test_fabric(tmp_path):
+    line = the_resume_line(train_with_fabric, Job(ranks=2), 30, tmp_path)
+    assert "in epoch 1, after 24 of its rows, by seeking" in line
