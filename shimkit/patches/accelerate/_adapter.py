@@ -102,13 +102,18 @@ def with_own_files(main: Entry, loader: Any, files: RankFiles) -> Entry:
     for process in processes - {first.process}:
         if saved := files.of(process):
             entry = read_entry(saved.get(KEY), WAY_ROUND)
-            own, stamp = positions_in(entry)[0], entry["stamp"]
-            # A save by the first rank alone puts the counts out of step.
-            is_same_step = (own.epoch, own.rows) == (first.epoch, first.rows)
-            is_same_save = stamp["attempt"] and stamp == main["stamp"]
-            if is_same_save or (stamp["attempt"] == main["stamp"]["attempt"] and is_same_step):
+            if is_same_save(entry, main):
                 main = main | {"positions": main["positions"] | entry["positions"]}
     return main
+
+
+def is_same_save(entry: Entry, main: Entry) -> bool:
+    own, first, stamp = positions_in(entry)[0], positions_in(main)[0], entry["stamp"]
+    if stamp["attempt"] and stamp == main["stamp"]:
+        return True
+    # A save by the first rank alone puts the counts out of step.
+    is_same_step = (own.epoch, own.rows) == (first.epoch, first.rows)
+    return stamp["attempt"] == main["stamp"]["attempt"] and is_same_step
 
 
 def is_for_another_layout(loader: Any, entry: Entry | None) -> bool:

@@ -38,6 +38,11 @@ TRAINER = "transformers.trainer"
 CALLBACKS = "transformers.trainer_callback"
 LAYOUT = "transformers-resume-layout"
 STATE_FILE = "trainer_state.json"
+# What a resume reads, besides trainer_state.json. The last are DeepSpeed's.
+RESUME_FILES = (
+    *("model*.safetensors", "adapter_model.*", "pytorch_model*.bin", "optimizer*.*"),
+    *("scheduler.pt", "scaler.pt", "rng_state*.pth", "global_step*/*_states.pt"),
+)
 _WAY_ROUND = "set SHIMKIT_DISABLE='transformers-*' to resume as Trainer would"
 
 
@@ -151,11 +156,7 @@ class Run:
 
     @functools.cached_property
     def saved_entry(self) -> Entry | None:
-        control = (self.saved_state.get("stateful_callbacks") or {}).get("TrainerControl")
-        if not (isinstance(control, dict) and KEY in control):
-            return None
-        entry = read_entry(control[KEY], _WAY_ROUND)
-        return entry if entry["stamp"]["save"] == self.saved_state.get("global_step") else None
+        return entry_in(self.saved_state)
 
     def report(self, entry: Entry | None = None) -> Report:
         """Return the report on this resume. The first call opens it, from `entry` if given."""
@@ -207,6 +208,14 @@ class Run:
         ):
             raise ValueError(f"{path} is from another save, or from an older shimkit")
         return read_entry(saved, _WAY_ROUND)
+
+
+def entry_in(trainer_state: dict[str, Any]) -> Entry | None:
+    control = (trainer_state.get("stateful_callbacks") or {}).get("TrainerControl")
+    if not (isinstance(control, dict) and KEY in control):
+        return None
+    entry = read_entry(control[KEY], _WAY_ROUND)
+    return entry if entry["stamp"]["save"] == trainer_state.get("global_step") else None
 
 
 def order_file(process: int | str) -> str:

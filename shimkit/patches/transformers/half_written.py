@@ -1,14 +1,13 @@
 """`resume_from_checkpoint=True` takes the newest folder, even if a kill cut its writing short."""
 
 import glob
-import json
 import os
-import zipfile
 from typing import Any
 
 from shimkit._loaders.exchange import from_all_ranks
+from shimkit._loaders.files import files_cut_short
 from shimkit._loaders.messages import is_first_process, log
-from shimkit.patches.transformers._adapter import STATE_FILE, TRAINER, read_json
+from shimkit.patches.transformers._adapter import RESUME_FILES, STATE_FILE, TRAINER, read_json
 from shimkit.patching import Patch, Seen, Upstream, Window
 
 PATCH = Patch(
@@ -21,13 +20,6 @@ PATCH = Patch(
     "starts, where they meet anyway.",
     window=Window("4.46.1", fault_is_older=True),
     needs=("accelerate", "torch"),
-)
-
-
-# What a resume reads, besides trainer_state.json. The last are DeepSpeed's.
-_FILES = (
-    *("model*.safetensors", "adapter_model.*", "pytorch_model*.bin", "optimizer*.*"),
-    *("scheduler.pt", "scaler.pt", "rng_state*.pth", "global_step*/*_states.pt"),
 )
 
 
@@ -61,29 +53,7 @@ def _agree(asked: Any, arguments: Any) -> Any:
 
 
 def _is_whole(folder: str) -> bool:
-    paths = [os.path.join(folder, n) for each in _FILES for n in glob.glob(each, root_dir=folder)]
-    return bool(read_json(folder, STATE_FILE)) and not any(map(_is_cut_short, paths))
-
-
-def _is_cut_short(path: str) -> bool:
-    try:
-        with open(path, "rb") as file:
-            start, size = file.read(8), os.path.getsize(path)
-            if not path.endswith(".safetensors"):
-                return size < 8 or (start.startswith(b"PK") and not zipfile.is_zipfile(path))
-            header = min(int.from_bytes(start, "little"), size)
-            tensors = [
-                each
-                for name, each in json.loads(file.read(header)).items()
-                if name != "__metadata__"
-            ]
-            return bool(
-                size < 8 + header + max((each["data_offsets"][1] for each in tensors), default=0)
-            )
-    except OSError:
-        return False  # That is for upstream to report.
-    except ValueError:
-        return True
+    return bool(read_json(folder, STATE_FILE)) and not files_cut_short(folder, RESUME_FILES)
 
 
 def _newest_first(output_dir: str) -> list[str]:
