@@ -158,6 +158,8 @@ class Slot:
         """Bind a class's method as Python would: only so does a tracer's proxy get its instance."""
         if type(method) is FunctionType:
             return method(*args, **kwargs)
+        if type(method) is property:
+            return method.__get__(*args)
         instance, cls = None, self.owner
         if self._decorator is classmethod:
             cls, args = args[0], args[1:]

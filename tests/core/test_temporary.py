@@ -2,6 +2,7 @@ import contextlib
 import gc
 import itertools
 import json
+import operator
 import weakref
 
 import pytest
@@ -95,6 +96,52 @@ def test_what_the_program_assigns_meanwhile_stays():
     with temporarily(loader, "slice_fn", adding("a")):
         loader.slice_fn = str.lower
     assert loader.slice_fn is str.lower
+
+
+@pytest.mark.parametrize("is_inherited", [False, True])
+@pytest.mark.parametrize("getter", [lambda self: self.rows, operator.attrgetter("rows")])
+def test_a_read_only_property(getter, is_inherited):
+    class Base:
+        rows = "rows"
+        size = property(getter, doc="Its size.")
+
+    class Sub(Base):
+        pass
+
+    owner = Sub if is_inherited else Base
+    before = dict(vars(owner))
+    with temporarily(owner, "size", adding("a")), temporarily(owner, "size", adding("b")):
+        assert Sub().size == "rows+a+b"
+        assert (type(owner.size), owner.size.__doc__) == (property, "Its size.")
+        with pytest.raises(AttributeError):
+            Sub().size = 1
+    assert vars(owner) == before
+
+
+def test_a_property_keeps_its_setter():
+    class Box:
+        size = property(lambda self: self.kept, lambda self, value: setattr(self, "kept", value))
+
+    with temporarily(Box, "size", adding("a")):
+        box = Box()
+        box.size = "set"
+        assert box.size == "set+a"
+
+
+def test_a_patch_on_a_property_is_reported_and_comes_off(toy):
+    toy.append("toy/core.py", "Thing.size = property(lambda self: 'size')")
+    toy.append(
+        "shimkit/patches/toy/fix.py",
+        "PATCH.wraps('toy.core', 'Thing.size')(lambda upstream, self: upstream(self) + '+fix')",
+    )
+    code = """
+        import shimkit
+        from toy.core import Thing
+        print(Thing().size, *[each.state for each in shimkit.status() if each.id == "toy-fix"])
+        shimkit.disable("all")
+        print(Thing().size, hasattr(Thing.size.fget, "__wrapped__"))
+    """
+    assert toy.output(code) == ["size+fix", "applied", "size", "False"]
 
 
 def test_an_object_with_slots():
