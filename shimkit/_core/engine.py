@@ -15,6 +15,7 @@ from shimkit._core.slot import LOCK, TargetMovedError
 from shimkit._core.wrapping import Site
 
 _logger = logging.getLogger("shimkit")
+_Failures = dict[Library, dict[str, str]]  # Why each patch failed, by its id.
 
 
 class Engine:
@@ -39,7 +40,7 @@ class Engine:
         self._imported_copies[library] = copy
         self._active.update(new)
         broken = REGISTRY.broken_files.keys() & REGISTRY.ids_of(library)
-        _warn(library, {each: REGISTRY.broken_files[each] for each in broken})
+        reasons = {each: REGISTRY.broken_files[each] for each in broken}
         for patch in patches:
             if (patch, package) in self._have_their_modules:
                 continue
@@ -48,7 +49,8 @@ class Engine:
                     _check_modules_exist(patch, copy)
                     self._have_their_modules.add((patch, package))
                 except Exception as error:  # noqa: BLE001 - one patch must not take the rest
-                    self._fail(patch, error)
+                    reasons[patch.id] = self._fail(patch, error)
+        _warn(library, reasons)
         # Another library's patch may have brought one of the modules in already.
         self._settle({name for patch in new for name in patch.modules}, late=True)
         return {name for patch in patches for name in patch.modules}
@@ -94,16 +96,19 @@ class Engine:
                 del self._sites[home, attribute]
 
     def _settle(self, names: Iterable[str], *, late: bool) -> None:
+        failures: _Failures = {}
         try:
             for name in [name for name in names if name in self._modules]:
                 for patch in REGISTRY.patches_on(name):
                     if patch in self._active and patch.id not in self.failures:
-                        self._settle_patch(patch, name)
+                        self._settle_patch(patch, name, failures)
         finally:
             with LOCK:
                 rebind(in_partials=late)
+        for library, reasons in failures.items():
+            _warn(library, reasons)
 
-    def _settle_patch(self, patch: Patch, name: str) -> None:
+    def _settle_patch(self, patch: Patch, name: str, failures: _Failures) -> None:
         if not _may_apply(patch):
             self._undo(patch)
         elif (patch, name) not in self._applied_modules:
@@ -112,7 +117,7 @@ class Engine:
                 if self._is_affected(patch, name):
                     self._apply(patch, name)
             except Exception as error:  # noqa: BLE001 - a patch must never break an import
-                self._fail(patch, error)
+                failures.setdefault(patch.library, {})[patch.id] = self._fail(patch, error)
             if patch.is_applied and not was_applied:
                 _logger.info("applied %s", patch.id)
                 waiting = [m for each in REGISTRY.dependants_of(patch.id) for m in each.modules]
@@ -175,14 +180,15 @@ class Engine:
             for dependant in REGISTRY.dependants_of(patch.id):
                 self._undo(dependant)
 
-    def _fail(self, patch: Patch, error: Exception) -> None:
+    def _fail(self, patch: Patch, error: Exception) -> str:
+        """Take the patch off, and return the reason to warn of."""
         self._undo(patch)
         reason = (
             f"target moved: {error}" if isinstance(error, TargetMovedError) else describe(error)
         )
         if not is_strict():  # In strict mode, a second import must fail like the first.
             self.failures[patch.id] = reason
-        _warn(patch.library, {patch.id: reason})
+        return reason
 
 
 def _may_apply(patch: Patch) -> bool:
@@ -200,7 +206,7 @@ def _check_modules_exist(patch: Patch, copy: Installed) -> None:
 
 
 def _warn(library: Library, reasons: dict[str, str]) -> None:
-    """Give one warning for each reason: one damaged file can take many patches with it."""
+    """Give one warning for each reason: a damaged file or a moved target can take many patches."""
     for reason in dict.fromkeys(reasons.values()):
         if ids := sorted(i for i in reasons if reasons[i] == reason and not is_disabled(i)):
             warn_during_import(

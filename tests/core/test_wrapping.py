@@ -189,6 +189,15 @@ def test_a_target_whose_module_is_gone_is_reported(toy):
     assert "there is no module toy.gone" in finished.stderr
 
 
+@pytest.mark.parametrize("module", ["toy.core", "toy.gone"])
+def test_one_moved_target_gives_one_warning_that_names_each_patch(toy, module):
+    for name in ("fix", "extra"):
+        toy.append(f"shimkit/patches/toy/{name}.py", f'PATCH.wraps("{module}", "gone")(mend)')
+    stderr = toy.python("-c", START, SHIMKIT_ENABLE="toy-extra").stderr
+    assert stderr.count("could not be applied") == 1
+    assert "SHIMKIT_DISABLE=toy-extra,toy-fix." in stderr
+
+
 def test_an_optional_target_may_be_missing(toy):
     toy.append("shimkit/patches/toy/fix.py", 'PATCH.wraps("toy.core", "gone", optional=True)(mend)')
     assert toy.output(START + "print(core.answer())") == ["wrong+fix"]
