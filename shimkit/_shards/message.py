@@ -32,6 +32,8 @@ _EVALUATION_REMEDIES = (
 )
 _MOST_RANGES = 8
 
+_logged: set[str] = set()
+
 
 class StrictEmptyShardError(EmptyShardError, ShimkitWarning):
     """What a guard's warning becomes under `SHIMKIT_STRICT`."""
@@ -109,7 +111,10 @@ def logged_if_strict() -> Iterator[None]:
     try:
         yield
     except ShimkitWarning as error:
-        logging.getLogger("shimkit").error("%s", error)
+        # The watchdog looks again and again, while the ranks' positions in the details move on.
+        if (headline := str(error).partition(". ")[0]) not in _logged:
+            _logged.add(headline)
+            logging.getLogger("shimkit").error("%s", error)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

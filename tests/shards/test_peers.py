@@ -15,7 +15,7 @@ import torch.distributed as dist
 from shimkit import EmptyShardError
 from shimkit._shards.board import Board, _Files
 from shimkit._shards.ledger import Ledger
-from shimkit._shards.message import Reporter, name_ranks
+from shimkit._shards.message import Reporter, logged_if_strict, name_ranks
 from shimkit._shards.notes import Phase, Wait
 from shimkit._shards.peers import Peers
 
@@ -208,6 +208,16 @@ def test_a_worker_that_is_forked_during_a_post_does_not_keep_the_notes_lock():
     assert worker.is_alive()
     worker.kill()
     assert files.compare_set("note", "", " ") == b"the next"
+
+
+def test_strict_mode_logs_a_hang_once_however_often_the_watchdog_looks(monkeypatch, caplog):
+    monkeypatch.setenv("SHIMKIT_STRICT", "1")
+    reporter = Reporter("some-guard", "A stuck job", (0, 2))
+    for step in range(3):
+        with logged_if_strict():
+            reporter.warn(0, f"Its peer is at step {step}.")
+    (logged,) = caplog.messages
+    assert "SHIMKIT_DISABLE=some-guard" in logged
 
 
 def test_ranks_are_named_by_ranges():
