@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from shimkit._core.hook import is_being_imported
 from shimkit._core.patch import Upstream
 from shimkit._core.temporary import temporarily
 from shimkit._shards.collectives import C10D
@@ -25,6 +26,17 @@ _SIZED = ("_allgather_base", "all_gather_single")
 # A `DTensor` issues its collectives from C++, as in `full_tensor()` or a gradient norm.
 _PLACEMENTS = "torch.distributed.tensor.placement_types"
 _PLACEMENT_METHODS = (("Shard", "_to_replicate_tensor"), ("Partial", "_reduce_value"))
+_DYNAMO = "torch._dynamo"
+_BUFFER_BROADCAST = "_broadcast_coalesced"  # DDP's. It always waits.
+# Their functions wait for the collective that they issue, unless they are told not to.
+_WAITING_MODULES = (C10D, "torch.distributed.tensor._redistribute")
+
+
+def optional_modules() -> tuple[Any, Any]:
+    """Return the parts of torch that a job may import at any time. `intercepting` needs to begin
+    anew once it has."""
+    dynamo, placements = (sys.modules.get(name) for name in (_DYNAMO, _PLACEMENTS))
+    return None if is_being_imported(dynamo) else dynamo, placements
 
 
 @contextlib.contextmanager
@@ -33,6 +45,7 @@ def intercepting(listener: Listener) -> Iterator[None]:
     import torch.distributed as dist
 
     thread = threading.get_ident()
+    dynamo, placements = optional_modules()
 
     methods = {
         name: _named_caller(name, getattr(dist.ProcessGroup, name))
@@ -52,10 +65,9 @@ def intercepting(listener: Listener) -> Iterator[None]:
         return upstream(*args, **kwargs)
 
     targets: list[tuple[Any, str, Upstream]] = [(dist.ProcessGroup, n, of_group) for n in methods]
-    targets.append((dist, "_broadcast_coalesced", of_group))  # DDP's buffers.
+    targets.append((dist, _BUFFER_BROADCAST, of_group))
     for kind, name in _PLACEMENT_METHODS:
-        targets.append((getattr(sys.modules.get(_PLACEMENTS), kind, None), name, of_mesh))
-    dynamo = sys.modules.get("torch._dynamo")
+        targets.append((getattr(placements, kind, None), name, of_mesh))
     with contextlib.ExitStack() as stack:
         for owner, name, fix in targets:
             if callable(getattr(owner, name, None)):
@@ -82,16 +94,18 @@ def _named_caller(name: str, method: Upstream) -> Upstream:
     return call
 
 
-def is_asynchronous() -> bool:
-    """Say whether the collective being reported was called with `async_op`, and so never waits."""
+def will_wait(kind: str) -> bool:
+    """Say whether the collective being reported blocks. A group's own method never does."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__") != C10D:
+    while frame and frame.f_globals.get("__name__") not in _WAITING_MODULES:
         frame = frame.f_back
-    return bool(frame and frame.f_locals.get("async_op"))
+    if frame is None:
+        return kind == _BUFFER_BROADCAST
+    return not (frame.f_locals.get("async_op") or frame.f_locals.get("async_ops"))
 
 
 def is_compiling() -> bool:
-    dynamo = sys.modules.get("torch._dynamo")
+    dynamo = sys.modules.get(_DYNAMO)
     return bool(dynamo and dynamo.is_compiling())
 
 

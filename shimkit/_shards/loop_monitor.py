@@ -12,7 +12,7 @@ from typing import Any
 
 from shimkit._shards import verdict
 from shimkit._shards.collectives import Groups
-from shimkit._shards.interceptor import intercepting, is_asynchronous
+from shimkit._shards.interceptor import intercepting, optional_modules, will_wait
 from shimkit._shards.message import Reporter, logged_if_strict
 from shimkit._shards.monitor import Monitor, innermost
 from shimkit._shards.notes import Phase
@@ -27,8 +27,9 @@ class LoopMonitor(Monitor):
         super().__init__(reporter, groups, run=0)
         self.owner = threading.get_ident()
         self._peer_was_in_pass = False
+        self._modules_seen: object = None
         if self.peers:
-            self._interceptor.enter_context(intercepting(self._before_collective))
+            self._intercept()
             atexit.register(self._before_exit)
 
     def close(self) -> None:
@@ -37,6 +38,7 @@ class LoopMonitor(Monitor):
 
     def begin_pass(self) -> int:
         """Return the step that it begins at."""
+        self._intercept()
         self.forget_calls()
         self.update(open_passes=self.progress.open_passes + 1, fetched=0)
         return self.progress.step
@@ -67,6 +69,12 @@ class LoopMonitor(Monitor):
         with contextlib.nullcontext() if ran_out else logged_if_strict():
             self.peers.warn_of_drift(notes)
 
+    def _intercept(self) -> None:
+        if self.peers and self._modules_seen != optional_modules():
+            self._modules_seen = optional_modules()
+            self._interceptor.close()
+            self._interceptor.enter_context(intercepting(self._before_collective))
+
     def _check_groups(self, groups: set[str]) -> None:
         self.unchecked = groups
 
@@ -74,7 +82,7 @@ class LoopMonitor(Monitor):
         if not self.peers or self.is_paused or self.phase is Phase.BACKWARD:
             return
         name, unchecked = self.peers.groups.name_of(group), self.unchecked
-        if name not in unchecked or is_asynchronous():
+        if name not in unchecked or not will_wait(kind):
             if self.count_call(name, kind):
                 self.announce(name)
                 self.post()

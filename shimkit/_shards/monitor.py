@@ -12,7 +12,7 @@ from typing import Any
 from shimkit._core.registry import REGISTRY
 from shimkit._shards.board import board_of
 from shimkit._shards.collectives import Groups, is_inside_join
-from shimkit._shards.interceptor import intercepting, is_asynchronous
+from shimkit._shards.interceptor import intercepting, will_wait
 from shimkit._shards.ledger import Ledger
 from shimkit._shards.message import Reporter
 from shimkit._shards.notes import NO_RUN, Note, Phase, Progress, Wait
@@ -145,7 +145,7 @@ class Monitor(Ledger):
 
     def _before_collective(self, group: Any, kind: str) -> None:
         name = self.groups.name_of(group) if self.groups else ""
-        if name in self.unchecked and not (self.is_paused or is_asynchronous()):
+        if name in self.unchecked and not self.is_paused and will_wait(kind):
             self.check_before(kind, name)
 
 

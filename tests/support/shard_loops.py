@@ -19,6 +19,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.join import Join
+from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 from torch.utils.data import DataLoader
 
 import shimkit
@@ -195,17 +196,31 @@ def with_local_steps(loop, rank):
     return 2
 
 
-def with_an_asynchronous_collective(loop, rank):
-    """Rank 1 must not be held in it: rank 0 joins only once it has heard from rank 1."""
+def with_asynchronous_collectives(loop, rank):
+    """Rank 1 must not be held in one: rank 0 joins only once it has heard from rank 1."""
     loader, store = loop.stream(1), dist.distributed_c10d._get_default_store()
-    for batch in loader:
-        loop.step(batch)
-    if rank == 0:
-        store.wait(["issued"])
-    work = dist.all_reduce(torch.ones(1), async_op=True)
-    store.set("issued", "yes")
-    work.wait()
-    return 1
+    weight = DTensor.from_local(torch.ones(1), init_device_mesh("cpu", (2,)), [Shard(0)])
+
+    def coalesced():
+        with dist._coalescing_manager(async_ops=True) as manager:
+            dist.all_reduce(torch.ones(1))
+        return manager
+
+    ways = {
+        "by flag": lambda: dist.all_reduce(torch.ones(1), async_op=True),
+        "by the group's method": lambda: dist.group.WORLD.allreduce([torch.ones(1)]),
+        "coalesced": coalesced,
+        "by a DTensor": lambda: weight.redistribute(None, [Replicate()], async_op=True).to_local(),
+    }
+    for way, issue in ways.items():
+        for batch in loader:
+            loop.step(batch)
+        if rank == 0:
+            store.wait([way])
+        work = issue()
+        store.set(way, "issued")
+        work.wait()
+    return len(ways)
 
 
 def cycling_and_gathering(loop, rank):
@@ -309,7 +324,7 @@ VALID = {
     with_a_slow_save: (2, 0),
     frozen_inside_join: (4, 0),
     with_local_steps: (2, 0),
-    with_an_asynchronous_collective: (1, 0),
+    with_asynchronous_collectives: (4, 0),
 }
 
 

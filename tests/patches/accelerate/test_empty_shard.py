@@ -1,4 +1,5 @@
 import os
+import sys
 import warnings
 from unittest import mock
 
@@ -146,8 +147,13 @@ def test_a_whole_step_compiles_as_one_graph():
     assert completed(job) == [3, 3]
 
 
-def test_the_compiler_sees_nothing_of_the_wrappers_of_collectives():
+@pytest.mark.parametrize("is_imported_late", [False, True])
+def test_the_compiler_sees_nothing_of_the_wrappers_of_collectives(is_imported_late):
     def job(rank):
+        if is_imported_late:  # The guard starts before any optimizer has brought it in.
+            dynamo = sys.modules.pop("torch._dynamo")
+            list(Accelerator(cpu=True).prepare(DataLoader([1, 2])))
+            sys.modules["torch._dynamo"] = dynamo
         loop = Loop()
 
         @torch.compile(backend="eager")
