@@ -11,6 +11,7 @@ from an older anchor. If the input does not end up at the saved position, it has
 the shuffle goes on as upstream's would.
 """
 
+import bisect
 import contextlib
 import copy
 import functools
@@ -86,7 +87,7 @@ class ShuffleCursor(Cursor[ShuffleMark]):
         return ShuffleMark(
             shuffle=self._settings,
             yielded=self._run.yielded.count,
-            anchors=self._run.saved_anchors,
+            anchors=self._run.saved_anchors(),
             done=self._done,
             settled=self._run.is_between_rows(),
         )
@@ -177,8 +178,8 @@ class _ShuffleRun:
         self._rows_per_anchor = max(self._size // 2, LEAST_ROWS_PER_ANCHOR)
         self._input_state = input_state
         self._anchors = list(anchors)
-        self.saved_anchors = list(anchors)
-        self._read = self._read_at_start = start["read"]
+        # No row in the buffer is older than `_oldest`. The replay proves that of the first anchor.
+        self._read = self._oldest = start["read"]
         self.placeholders = start["blanks"]
         self.yielded = ItemCounter(start["yielded"])
         # Rows yielded beyond one for each item; only merged tables have any.
@@ -197,6 +198,14 @@ class _ShuffleRun:
         self._shuffled: Any = shuffled
         self._was_between_rows = False
         self.outputs = self.yielded.over(self._count_tables(shuffled) if merges else shuffled)
+
+    def saved_anchors(self) -> list[Anchor]:
+        """Return the first anchor, and the last before the oldest row in the buffer."""
+        anchors, oldest = self._anchors, self._oldest
+        if not self._rows:
+            oldest = max(oldest, max(self._read, self.yielded.count) - NEAR * self._size)
+        near = bisect.bisect_right(anchors, oldest, key=lambda anchor: anchor["read"]) - 1
+        return [anchors[0], anchors[near]] if near > 0 else anchors[:1]
 
     def is_between_rows(self) -> bool:
         """Say whether the shuffle waits to be asked, and is not reading or broken off in a read."""
@@ -276,10 +285,8 @@ class _ShuffleRun:
         )
         while self._anchors[1]["read"] <= self._read - FAR * size:
             del self._anchors[0]
-        oldest = self._rows.oldest(self._read) if self._rows else self._read - NEAR * size
-        horizon = max(oldest, self._read_at_start)  # The replay has proved that one.
-        older = [each for each in self._anchors[1:] if each["read"] <= horizon]
-        self.saved_anchors = [self._anchors[0], *older[-1:]]
+        if self._rows:
+            self._oldest = max(self._oldest, self._rows.oldest(self._read))
 
 
 class _WatchedGenerator:
