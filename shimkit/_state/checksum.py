@@ -23,7 +23,8 @@ def _parts(value: Any) -> Iterator[bytes]:
         if hasattr(value, "flatten") and hasattr(value, "tolist"):
             if not getattr(value, "is_cpu", True):  # Reading it would wait for the device.
                 return
-            value = value.flatten()
+            # NumPy's flatten() copies, and the array may be a memory map of many gigabytes.
+            value = value.flat if hasattr(value, "flat") else value.flatten()
             value = value[:: len(value) // _ELEMENTS + 1].tolist()
         yield marshal.dumps(value, 2)  # Version 2 ignores object identity.
     except (RuntimeError, TypeError, ValueError):  # A sparse tensor, say, or an image.

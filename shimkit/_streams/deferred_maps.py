@@ -6,11 +6,13 @@ are run, in order, on the rows that are left, and the dicts are filled in.
 
 A function that keeps state, such as the row before, has to see every row. So the first rows are
 mapped at once, and if that changes anything that the functions can reach, all the others are too.
+The same goes for an input that does not keep, as when a generator fills one array for every row.
 """
 
 import contextlib
 import inspect
 import itertools
+import os
 import random
 import sys
 import threading
@@ -18,6 +20,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from shimkit._core.patch import Patch, Upstream
+from shimkit._state.checksum import checksum
 from shimkit._state.fingerprint import fingerprint
 from shimkit._streams.pipeline import (
     CONCATENATION,
@@ -75,6 +78,7 @@ class DeferredMaps:
         self._is_on = False
         self._rows = 0
         self._fingerprint: object = None
+        self._first_inputs: dict[_Chain, tuple[dict[str, Any], object]] = {}
 
     def start(self, source: Any) -> None:
         """Defer the steps at the top of `source`, and of each input of a mix that is there."""
@@ -85,10 +89,12 @@ class DeferredMaps:
         self._waiting.pop(id(row), None)
 
     def finish(self) -> bool:
-        """Map the rows that are left. Say whether the functions have turned out to be stateless."""
+        """Map the rows that are left. Say whether that gives what mapping all in turn would."""
         with self._lock:
             has_skipped = self._is_on and self._rows > TRIAL_ROWS
             self._is_on = False
+            if has_skipped and not self._have_inputs_kept():
+                return False
             for waiting in self._waiting.values():
                 waiting.chain.fill(waiting)
             return not has_skipped or self._take_fingerprint() == self._fingerprint
@@ -123,13 +129,19 @@ class DeferredMaps:
             self._rows += 1
             if self._rows > TRIAL_ROWS:
                 self._waiting[id(waiting.row)] = waiting
-                return waiting.row
-            chain.fill(waiting)
+            else:
+                chain.fill(waiting)
+            if chain not in self._first_inputs:
+                self._first_inputs[chain] = item[1], _contents(item[1])
             if self._rows == 1:  # Not before: a function may set itself up on its first call.
                 self._fingerprint = self._take_fingerprint()
             elif self._rows == TRIAL_ROWS:
-                self._is_on = self._take_fingerprint() == self._fingerprint
+                is_stateless = self._take_fingerprint() == self._fingerprint
+                self._is_on = is_stateless and self._have_inputs_kept()
             return waiting.row
+
+    def _have_inputs_kept(self) -> bool:
+        return all(_contents(row) == before for row, before in self._first_inputs.values())
 
     def _take_fingerprint(self) -> object:
         held = [each for chain in self._chains for each in chain.functions]
@@ -217,6 +229,14 @@ def _is_row_by_row(step: Any) -> bool:
 
 def _with_index(function: Callable[..., Any], indices: list[int], at: int) -> Callable[..., Any]:
     return lambda *args, **kwargs: function(*args[:-1], indices[at], **kwargs)
+
+
+def _contents(row: dict[str, Any]) -> object:
+    """Sum up a row, and the files that it names. One with an open file equals no other."""
+    if any(isinstance(value, Iterator) for value in row.values()):
+        return object()
+    paths = [v for v in row.values() if isinstance(v, str | os.PathLike) and os.path.isfile(v)]
+    return checksum(row), [(os.path.getmtime(path), os.path.getsize(path)) for path in paths]
 
 
 def _global_generators() -> list[object]:

@@ -1,10 +1,14 @@
 """A shuffle's replay calls few functions, and all that a stateful or a random one needs."""
 
+import io
 import itertools
 import os
 import random
+import tracemalloc
+from pathlib import Path
 
 import datasets
+import numpy as np
 import pytest
 
 from shimkit._streams import shuffle_replay
@@ -89,6 +93,7 @@ def test_a_row_by_row_map_is_run_on_little_more_than_a_buffer(tally, source, nam
 @pytest.mark.parametrize("cut", [811, 1077])
 @pytest.mark.parametrize("arrow", [False, True])
 def test_a_replay_goes_back_only_to_the_oldest_row_in_the_buffer(caplog, cut, arrow):
+    caplog.set_level("INFO", "shimkit")
     seen = []
 
     def note(row):
@@ -179,3 +184,56 @@ def test_a_map_is_not_run_on_rows_that_a_failed_replay_has_read(tally):
         upstreams = calls_after_a_resume()
     with pytest.warns(match="its input is not what it was"):
         assert calls_after_a_resume() == upstreams
+
+
+def one_dict(path):
+    row = {}
+    for row["x"] in range(400):
+        yield row
+
+
+def one_array(path):
+    array = np.zeros(1, int)
+    for array[0] in range(400):
+        yield {"x": array}
+
+
+def one_file(path):
+    for number in range(400):
+        path.write_text(str(number))
+        yield {"x": str(path)}
+
+
+def open_files(path):
+    for number in range(400):
+        with io.StringIO(str(number)) as file:
+            yield {"x": file}
+
+
+@pytest.mark.parametrize(
+    ("generate", "number_in"),
+    [
+        (one_dict, int),
+        (one_array, lambda array: int(array[0])),
+        (one_file, lambda name: int(Path(name).read_text())),
+        (open_files, lambda file: int(file.read())),
+    ],
+)
+def test_an_input_that_does_not_keep_is_mapped_at_once(tmp_path, generate, number_in):
+    def build():
+        rows = datasets.IterableDataset.from_generator(lambda: generate(tmp_path / "row"))
+        return rows.map(lambda row: {"x": number_in(row["x"])}).shuffle(0, buffer_size=20)
+
+    due, resumed = stop_and_rebuild(build, 300)
+    assert read(resumed) == due
+
+
+def test_a_memory_map_that_a_function_holds_is_not_read(tmp_path):
+    tokens = np.memmap(tmp_path / "tokens", np.uint8, "w+", shape=200_000_000)
+    build = shuffled("generator", lambda s: s.map(lambda row: {"n": tokens[row["i"]]}))
+    due, resumed = stop_and_rebuild(build, 1250)
+    tracemalloc.start()
+    rest, (_, peak) = read(resumed), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert rest == due
+    assert peak < len(tokens) / 10
