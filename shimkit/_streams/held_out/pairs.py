@@ -1,6 +1,7 @@
 """Pairs a `take(n)` with the `skip(n)` of the same stream, and tags the steps of both.
 
-Streams are recognised by what they are made of, as a job may build one twice.
+Streams are recognised by what they are made of, as a job may build one twice. A cut is counted from
+the start of the stream, so `base.skip(10).take(5)` pairs with `base.skip(15)`.
 """
 
 import copy
@@ -12,8 +13,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shimkit._streams.pipeline import copy_nodes, inputs, shallow_copy, steps
-from shimkit._streams.steps import random_state, shards_of
+from shimkit._streams.pipeline import copy_nodes, inputs, is_a, shallow_copy, steps
+from shimkit._streams.steps import SKIP, TAKE, is_skip_or_take, random_state, shards_of
 
 _FLAG = "block_sources_order_when_shuffling"
 _DESCRIBED = ("ex_iterable", "ex_iterables", "generator")
@@ -42,12 +43,24 @@ class Pair:
     halves: set[str] = field(default_factory=set)
     # Of one half that was read before the other was made. What it delivered cannot be taken back.
     earlier_layout: Layout | None = None
+    was_read_early: bool = False  # This outlasts the layout, which goes with its stream.
     # Or else its streams only look alike, and one may not be read in the place of another.
     has_one_base: bool = True
+    take_starts_at: int = 0  # As in `base.skip(10).take(5)`.
+    follows_another: bool = False  # A take without a skip, that has to count as another pair does.
+
+    @property
+    def has_both_halves(self) -> bool:
+        return len(self.halves) == 2
 
     @property
     def is_complete(self) -> bool:
-        return len(self.halves) == 2
+        return self.has_both_halves or self.follows_another
+
+    def add(self, half: str) -> None:
+        """Without knowing what the first half has delivered, both are left as upstream has them."""
+        if self.earlier_layout or not self.was_read_early:
+            self.halves.add(half)
 
     def __deepcopy__(self, memo: object) -> "Pair":
         return self
@@ -103,22 +116,32 @@ def retagged(step: Any, **changes: Any) -> Any:
     return shallow_copy(step, **{_FLAG: tag})
 
 
-# By the description of a cut, with the stream that was cut last.
-_pairs: dict[Hashable, tuple[Pair, weakref.ref[Any]]] = {}
+class _Place(NamedTuple):
+    stream: Hashable
+    row: int
+
+
+# With the stream that was cut last.
+_pairs: dict[_Place, tuple[Pair, weakref.ref[Any]]] = {}
 
 
 def note_cut(base: Any, result: Any) -> None:
     step = result._ex_iterable
-    description, layout = _describe_cut(base, step.n), Layout.of(result)
-    pair, last_base = _pairs.pop(description, (None, None))
-    if pair is None or (pair.is_complete and last_base and last_base() is not base):
+    place, layout = _place_of(step, base._distributed), Layout.of(result)
+    pair, last_base = _pairs.pop(place, (None, None))
+    half = type(step).__name__
+    is_over = pair and (pair.has_both_halves or (pair.was_read_early and half in pair.halves))
+    if pair is None or (is_over and last_base and last_base() is not base):
         pair = Pair(base._formatting)
     elif not (last_base and _have_the_same_steps(last_base(), base)):
         pair.has_one_base, pair.earlier_layout = False, None
-    _pairs[description] = pair, weakref.ref(base, functools.partial(_let_go, description, pair))
+    _pairs[place] = pair, weakref.ref(base, functools.partial(_let_go, place, pair))
     if len(_pairs) > _MOST_PAIRS:
         _pairs.pop(next(iter(_pairs)), None)
-    pair.halves.add(type(step).__name__)
+    pair.add(half)
+    if is_a(step, TAKE):
+        pair.take_starts_at = place.row - step.n
+    _include_lone_takes(place.stream)
     tag = Tag(getattr(step, _FLAG))
     tag.cut = Cut(pair, layout)
     layout.settings["formatting"] = pair.formatting
@@ -126,17 +149,32 @@ def note_cut(base: Any, result: Any) -> None:
         setattr(each, _FLAG, tag)
 
 
+def _include_lone_takes(stream: Hashable) -> None:
+    """Those are a take of some of the held-out rows, and the last of a stream's pages.
+
+    A longer take after the skip only caps the training half, whose readers keep to their shards.
+    """
+    cuts = [(at.row, pair) for at, (pair, _) in list(_pairs.items()) if at.stream == stream]
+    ends = (row for row, pair in cuts if pair.has_both_halves and not pair.earlier_layout)
+    held_out = max(ends, default=0)
+    for row, pair in cuts:
+        is_near = row < held_out or (pair.take_starts_at == held_out and row <= 2 * held_out)
+        if is_near and pair.halves == {TAKE} and not pair.was_read_early:
+            pair.follows_another = True
+
+
 def note_reading(pair: Pair, layout: Layout) -> None:
+    pair.was_read_early = True
     if pair.has_one_base and any(
         each is pair and base() is not None for each, base in list(_pairs.values())
     ):
         pair.earlier_layout = layout
 
 
-def _let_go(description: Hashable, pair: Pair, _: object) -> None:
+def _let_go(place: _Place, pair: Pair, _: object) -> None:
     """A layout holds its stream's data, and nothing more is cut from a stream that is gone."""
-    if pair.is_complete:
-        _pairs.pop(description, None)
+    if pair.has_both_halves:
+        _pairs.pop(place, None)
     else:
         pair.earlier_layout = None
 
@@ -157,10 +195,12 @@ def _settings(step: Any) -> dict[str, Any]:
     return {name: held[name] for name in held if name[0] != "_" and name not in _DESCRIBED}
 
 
-def _describe_cut(base: Any, n: int) -> Hashable:
-    root = base._ex_iterable
+def _place_of(cut: Any, split: Any) -> _Place:
+    row, root = cut.n, cut.ex_iterable
+    while is_skip_or_take(root) and root.split_when_sharding == cut.split_when_sharding:
+        row, root = (row + root.n if is_a(root, SKIP) else min(row, root.n)), root.ex_iterable
     shards = hash(tuple(map(_describe, shards_of(root))))
-    return n, repr(base._distributed), shards, hash(tuple(map(_describe_step, steps(root))))
+    return _Place((repr(split), shards, hash(tuple(map(_describe_step, steps(root))))), row)
 
 
 def _describe_step(step: Any) -> Hashable:

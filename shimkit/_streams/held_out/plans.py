@@ -6,6 +6,7 @@ divided so, read the whole stream as one reader would, and the readers take turn
 
 import functools
 import itertools
+import logging
 import sys
 import zlib
 from collections import defaultdict
@@ -26,6 +27,9 @@ from shimkit._streams.pipeline import (
     steps,
 )
 from shimkit._streams.steps import SHUFFLE, SKIP, TAKE, random_state
+
+_SMALL_TAKE = 10_000  # Reading so many rows in each reader is not worth a line in the log.
+_logger = logging.getLogger("shimkit")
 
 _Item = tuple[Any, Any]
 _Turns = dict[int, set[int]]  # For each length of a round, the places in it that are this reader's.
@@ -111,7 +115,20 @@ def make_plans(readers_countings: list[Counting], epoch: int) -> dict[Hashable, 
             plans[key] = Plan(_whole_stream(counting, parts, epoch), whole_reads[group])
         place, length = _turn(sharings)
         whole_reads[group][length].add(place)
+        if length > 1 and not place and not epoch:
+            _report_cost(step, readers=length)
     return plans
+
+
+def _report_cost(step: Any, readers: int) -> None:
+    if is_a(step, SKIP) or step.n > _SMALL_TAKE:
+        _logger.warning(
+            "datasets-held-out-leak: each of %d readers reads all of %s(%d) and keeps its part, so "
+            "that the halves share no row. Put costly steps, and any mixing, after that call.",
+            readers,
+            "skip" if is_a(step, SKIP) else "take",
+            step.n,
+        )
 
 
 class _Definition:

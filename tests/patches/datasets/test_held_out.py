@@ -190,6 +190,37 @@ def test_a_split_in_three(name):
     assert read(train, ranks=2, workers=2, epoch=1) == sorted(whole[13:])
 
 
+PARTS = {
+    "from the start": lambda s: (s.take(12), s.skip(12).take(4), s.skip(16)),
+    "backwards": lambda s: (s.skip(16), s.skip(12).take(4), s.take(12))[::-1],
+    "inside a take": lambda s: (s.take(12), s.take(16).skip(12), s.skip(16)),
+    "pages": lambda s: [s.skip(start).take(12) for start in range(0, 48, 12)],
+    "pages after a take": lambda s: [s.take(12), *(s.skip(n).take(12) for n in (12, 24, 36))],
+}
+
+
+@pytest.mark.parametrize("name", PARTS)
+def test_parts_that_are_each_counted_from_the_start(name):
+    """Without the patch these are sound as long as all have the same readers."""
+    parts = PARTS[name](BASES["generator"]())
+    for how in ({"workers": 2}, {"ranks": 2}):
+        assert sorted(row for part in parts for row in read(part, **how)) == list(range(48))
+
+
+@pytest.mark.parametrize("is_made_first", [False, True])
+def test_a_smaller_take_stays_within_the_held_out_rows(is_made_first):
+    base = BASES["generator"]()
+    sample = base.take(4) if is_made_first else None
+    _, train = halves(base, 12)
+    assert not set(read(sample or base.take(4), workers=2)) & set(read(train, workers=2))
+
+
+def test_a_skip_that_resumes_the_training_half_counts_in_each_worker():
+    _, train = halves(BASES["generator"](), 12)
+    whole = read_by_workers(train, 2)
+    assert read_by_workers(train.skip(6), 2) == [rows[3:] for rows in whole]
+
+
 def test_a_stream_that_is_built_once_for_each_half():
     validation, train = BASES["shuffled"]().take(9), BASES["shuffled"]().skip(9)
     assert sorted(numbers(validation) + read(train, workers=2, epoch=1)) == list(range(48))
@@ -209,6 +240,26 @@ def test_what_one_half_delivered_before_the_other_was_made_stands(order):
     assert read_by_workers(second, 2) == as_it_was
     for how in ({}, {"ranks": 2}, {"workers": 3}):
         assert sorted(first + read(second, **how)) == list(range(48))
+
+
+def test_a_take_that_was_read_earlier_does_not_keep_a_new_pair_apart():
+    load(BASES["generator"]().take(8), workers=2)
+    validation, train = halves(BASES["generator"](), 8)
+    assert sorted(numbers(validation) + read(train, workers=2)) == list(range(48))
+
+
+def test_a_reader_of_the_whole_stream_says_so_once(caplog):
+    _, train = halves(BASES["generator"]().map(lambda row, _: row, with_indices=True), 8)
+    read(train, workers=2)
+    assert caplog.text.count("datasets-held-out-leak: each of 2 readers") == 1
+
+
+def test_parts_that_are_each_read_before_the_next_is_made():
+    build = BASES["generator"]
+    halves_built_apart = load(build().take(8), workers=2) + load(build().skip(8), workers=2)
+    base = build()
+    pages = [row for start in (0, 16, 32) for row in load(base.skip(start).take(16), workers=2)]
+    assert sorted(halves_built_apart) == sorted(pages) == list(range(48))
 
 
 @pytest.mark.parametrize("name", ["generator", "shuffled-arrow"])
