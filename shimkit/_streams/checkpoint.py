@@ -99,18 +99,25 @@ def _load(upstream: Upstream, self: Any, state_dict: State) -> Any:
     version = state_dict[KEY].get("format") if isinstance(state_dict[KEY], dict) else None
     if version != FORMAT:
         raise ValueError(
-            f"this checkpoint has shimkit format {version!r}, and this shimkit reads format "
-            f"{FORMAT}. Upgrade shimkit, or drop the state's {KEY!r} key to resume inexactly."
+            f"{_reader_of(self)}: this checkpoint has shimkit format {version!r}, and this shimkit "
+            f"reads format {FORMAT}. Upgrade shimkit, or drop the state's {KEY!r} key to resume "
+            "inexactly."
         )
     try:
         entries = json.loads(state_dict[KEY]["marks"], object_hook=_read_inner_marks)
         _with_marks(state, entries)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(
-            f"the {KEY!r} entry of this checkpoint is damaged, or belongs to another state "
-            f"({error!r}). Drop that key to resume inexactly."
+            f"{_reader_of(self)}: the {KEY!r} entry of this checkpoint is damaged, or belongs to "
+            f"another state ({error!r}). Drop that key to resume inexactly."
         ) from error
     return upstream(self, state)
+
+
+def _reader_of(dataset: Any) -> str:
+    """Return a patch to name in an error: if possible, one that marks this pipeline."""
+    applied, nodes = [each for each in _markers if each.is_applied], [*steps(dataset._ex_iterable)]
+    return max(applied, key=lambda patch: any(map(_markers[patch].may_mark, nodes))).id
 
 
 def saved_marks(state: State) -> dict[str, Mark]:
@@ -186,7 +193,7 @@ def _applies(entry: _Entry, state: State) -> bool:
 
 
 def report_edited_position(patch_id: str) -> None:
-    _logger.warning("%s: the position in this checkpoint was edited: going on from it", patch_id)
+    _logger.info("%s: the position in this checkpoint was edited: going on from it", patch_id)
 
 
 def _read_inner_marks(fields: State) -> State:

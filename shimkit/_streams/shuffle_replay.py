@@ -22,6 +22,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypedDict
 
+from shimkit._core.errors import describe
 from shimkit._core.patch import Upstream
 from shimkit._core.settings import warn_once
 from shimkit._streams.buffered_rows import BufferedRows
@@ -37,6 +38,10 @@ FAR = 40
 NEAR, SMALLEST_FOLLOWED_BUFFER = 13, 100
 # An anchor costs as much as 50 plain rows do, so a small buffer does not get one each time.
 LEAST_ROWS_PER_ANCHOR = 1000
+
+# A job may delete the shards that it has finished, or have a function that refuses a row twice.
+# Anything else, such as a lost connection, is raised: the job's next start may be exact.
+_REFUSALS = (AssertionError, FileNotFoundError, LookupError, ValueError)
 
 _PLACEHOLDER = object()
 _IS_PLACEHOLDER = "__shimkit_placeholder__"
@@ -139,19 +144,27 @@ class ShuffleCursor(Cursor[ShuffleMark]):
                 self._run.close()
                 anchors.pop()
                 if anchors:
-                    _logger.warning("a row stayed long in the shuffle: replaying further back")
+                    _logger.info("%s: a row stayed long: replaying further back", self._patch_id)
         except PositionMissedError:
             self._run.close()
             if is_being_replayed(self.node):
                 raise
             return "its input is not what it was, as under a filter that remembers or draws rows"
+        except _REFUSALS as error:
+            if is_being_replayed(self.node) or not hasattr(self, "_run"):
+                raise
+            self._run.close()
+            obstacle = f"its input cannot be read again ({describe(error)})"
+        else:
+            obstacle = f"a row has stayed in it for over {FAR} buffers of input"
+        self.source = self.node.ex_iterable
         self.rewind_input(position)
-        return f"a row has stayed in it for over {FAR} buffers of input"
+        return obstacle
 
     def _catch_up(
         self, anchors: list[Anchor], position: State, yielded: int, *, defer_maps: bool
     ) -> bool:
-        """Run from the last anchor. Return False if a function needed the calls that it missed."""
+        """Run from the last anchor. Return False if the maps should not have been deferred."""
         # Only a replay from the start of the pass can give a function its first draws again.
         maps = DeferredMaps(watch_random_draws=not anchors[-1]["read"])
         prepare = maps.start if defer_maps else None

@@ -195,7 +195,9 @@ def _interleave(
 
 def _draw(step: str, *, reorders_shards: bool) -> Draw:
     entropy: random.Random = random.SystemRandom()
-    if reorders_shards and (worker := worker_info()) and is_applied("datasets-unseeded-split"):
+    worker = worker_info()
+    is_shared_out = reorders_shards and worker and worker.num_workers > 1
+    if is_shared_out and is_applied("datasets-unseeded-split"):
         # Each worker builds the stream and takes its share of the shards, so they need one order.
         loader = socket.gethostname(), os.getppid(), worker.seed - worker.id
         entropy = random.Random(f"{loader} {next(_draws_in_worker)}")

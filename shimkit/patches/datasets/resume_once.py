@@ -12,7 +12,8 @@ PATCH = Patch(
     topic="resume",
     symptom="After a resume, every later pass skips the same rows, unless set_epoch() is called.",
     cause="The loaded state is kept, and applied to each pass of its epoch.",
-    cure="Forgets the state once a pass from it has been read to its end. A peek leaves it.",
+    cure="Forgets the state once a pass from it has been read to its end. A peek leaves it, and "
+    "set_epoch() with the state's own epoch brings it back.",
     window=since_oldest(),
     upstream=f"{TRACKER}/issues/7447",
 )
@@ -20,6 +21,7 @@ PATCH = Patch(
 
 class _Offer:
     state: State | None = None  # The loaded state, once an iterator has been made from it.
+    used: State | None = None  # The state that was forgotten, until the next set_epoch().
 
 
 _offers = SideTable(_Offer)
@@ -50,8 +52,18 @@ def _pass(dataset: Any, start: Callable[[], Iterator[Any]], was_offered: bool) -
 def _forget(dataset: Any, state: State | None) -> bool:
     is_used = state and state is dataset._starting_state_dict and state["epoch"] <= dataset.epoch
     if is_used:
-        dataset._starting_state_dict = None
+        _offers[dataset].used, dataset._starting_state_dict = state, None
     return bool(is_used)
+
+
+@PATCH.wraps(MODULE, "IterableDataset.set_epoch")
+def go_back_to_the_state(upstream: Upstream, self: Any, epoch: int) -> Any:
+    """The pass before was not that epoch, then. It may have counted the rows that are left."""
+    offer = _offers[self]
+    state, offer.used = offer.used, None
+    if state and state["epoch"] == epoch and not self._starting_state_dict:
+        self._starting_state_dict, offer.state = state, None
+    return upstream(self, epoch)
 
 
 @PATCH.wraps("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter._next_data")

@@ -123,7 +123,7 @@ def _refuse_unusable_state(stream: Any, workers: int) -> None:
             f"batches, with the same workers and batch size. For later checkpoints: {_REMEDY}"
         )
     is_used = state and state["epoch"] == stream.epoch and not at_start(state)
-    if is_used and min(workers, stream.num_shards) > 1:
+    if is_used and workers > 1 and stream.num_shards > 1:
         raise ValueError(
             f"Each of {workers} DataLoader workers would take the stream's one loaded position for "
             f"its own, and rows would be lost and repeated, so {PATCH.id} refuses it. Finish this "

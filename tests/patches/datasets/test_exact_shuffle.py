@@ -82,7 +82,7 @@ def test_a_row_older_than_the_near_anchor_is_found_from_the_far_one(monkeypatch,
     whole = numbers(Counted("table", arrow, rows=400).stream)
     resumed = Counted("table", arrow, rows=400)
     resumed.stream.load_state_dict(saved(Counted("table", arrow, rows=400), 300))
-    with caplog.at_level(logging.WARNING, "shimkit"):
+    with caplog.at_level(logging.INFO, "shimkit"):
         assert numbers(resumed.stream) == whole[300:]
     assert "replaying further back" in caplog.text
 
@@ -256,3 +256,53 @@ def test_a_stream_pickles_in_mid_pass_and_a_dropped_pass_leaves_no_threads():
     del rows
     assert set(threading.enumerate()) <= threads
     assert pickle.loads(pickle.dumps(stream)).state_dict() == stream.state_dict()
+
+
+def test_a_small_buffer_goes_back_to_the_newest_anchor_that_will_do(monkeypatch):
+    monkeypatch.setattr(shuffle_replay, "LEAST_ROWS_PER_ANCHOR", 1000)
+    first, resumed = (Counted("generator", buffer_size=8) for _ in range(2))
+    numbers(rows := iter(first.stream), 1200)
+    resumed.stream.load_state_dict(first.stream.state_dict())
+    assert numbers(resumed.stream, 1) == numbers(rows, 1)
+    assert resumed.read < 300
+
+
+def lines_of(paths):
+    for path in paths:
+        yield from map(json.loads, path.read_text().splitlines())
+
+
+def test_a_job_that_deletes_its_finished_shards_goes_on_as_upstream(tmp_path):
+    paths = [tmp_path / f"{shard}.jsonl" for shard in range(2)]
+    for shard, path in enumerate(paths):
+        path.write_text("\n".join(json.dumps({"i": 50 * shard + row}) for row in range(50)))
+
+    def build():
+        rows = datasets.IterableDataset.from_generator(lines_of, gen_kwargs={"paths": paths})
+        return rows.skip(0).shuffle(seed=0, buffer_size=BUFFER)  # The skip fixes the shards' order.
+
+    first, resumed, upstream = build(), build(), build()
+    numbers(first, 60)
+    paths[0].unlink()
+    resumed.load_state_dict(state := first.state_dict())
+    with pytest.warns(shimkit.ShimkitWarning, match="exact-shuffle: .*FileNotFoundError"):
+        rest = numbers(resumed)
+    with switched(off=["datasets-exact-shuffle"]):
+        upstream.load_state_dict(state)
+        assert rest == numbers(upstream) != []
+
+
+def test_a_function_that_refuses_a_row_twice_goes_on_as_upstream():
+    def resumed_rows():
+        def build(due):
+            rows = streams.source("generator", 200, 1).map(lambda row: {"i": due.pop(row["i"])})
+            return rows.shuffle(seed=0, buffer_size=BUFFER)
+
+        numbers(first := build({i: i for i in range(200)}), 100)
+        (resumed := build({i: i for i in range(100, 200)})).load_state_dict(first.state_dict())
+        return numbers(resumed)
+
+    with switched(off=["all"]):
+        upstreams = resumed_rows()
+    with pytest.warns(shimkit.ShimkitWarning, match="exact-shuffle: .*KeyError"):
+        assert resumed_rows() == upstreams

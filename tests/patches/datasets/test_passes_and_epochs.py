@@ -68,6 +68,20 @@ def test_a_peek_does_not_use_the_state_up(consumer, peek):
     assert plain(list(pipeline.iterate(stream))) == whole
 
 
+@pytest.mark.parametrize("cut", [5, None])
+def test_setting_the_states_epoch_again_goes_back_to_the_state(cut):
+    """A job may count the rows that are left, or peek at the end of an epoch, before its loop."""
+    (before, state), stream = EPOCH_1.read(cut), EPOCH_1.build()
+    stream.load_state_dict(state)
+    left = list(stream)
+    stream.set_epoch(1)
+    assert before + list(stream) == before + left == EPOCH_1.reference()
+    assert list(stream) == EPOCH_1.reference()
+    stream.set_epoch(2)
+    stream.set_epoch(1)
+    assert list(stream) == EPOCH_1.reference()
+
+
 def test_a_state_loaded_during_a_resumed_pass_outlasts_it():
     stream = EPOCH_0.build()
     stream.load_state_dict(EPOCH_0.read(5)[1])
