@@ -3,6 +3,7 @@
 Each step is short and each epoch has only 40 of them, so that any overhead weighs the most.
 """
 
+import cProfile
 import importlib.util
 import itertools
 import logging
@@ -10,20 +11,22 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
+import torch._dynamo  # Or each forked rank imports it anew.
 import torch.distributed as dist
 
 import shimkit
-from measure import cpu_time, ratio, report
+from measure import cpu_time, ratio, report, switching
 from shimkit._rigs.ranks import results_of, run_ranks
 from shimkit._rigs.reproducing import offline_environment
 
 STEPS, ROUNDS, VOTES = 40, 25, 2000
 Prepare = Callable[[], Callable[[], object]]
+Measure = Callable[[Callable[[], object]], float]
 
 
 def tokens() -> Any:
@@ -114,14 +117,20 @@ def wall_time(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def overhead(prepare: Prepare, library: str, clock: Callable[[Any], float], rank: int) -> float:
-    """Return the ratio of a job's time with the guard on and off."""
+def function_calls(work: Callable[[], object]) -> float:
+    """Count this thread's calls, in Python and into C. A busy machine hardly changes the count.
 
-    def cost(switch: Callable[[str], None]) -> float:
-        switch(f"{library}-empty-shard")
-        return clock(prepare())
+    It overstates the guard's share: a matrix product counts as one call, like `len`.
+    """
+    with cProfile.Profile() as profile:
+        work()
+    return sum(entry.callcount for entry in profile.getstats())
 
-    return ratio(partial(cost, shimkit.enable), partial(cost, shimkit.disable), ROUNDS)
+
+def overhead(prepare: Prepare, library: str, measure: Measure, rank: int) -> float:
+    """Return the ratio of a job's cost with the guard on and off."""
+    rounds = 3 if measure is function_calls else ROUNDS
+    return ratio(*switching(f"{library}-empty-shard", lambda: measure(prepare())), rounds)
 
 
 def vote_microseconds(rank: int) -> float:
@@ -132,29 +141,22 @@ def vote_microseconds(rank: int) -> float:
 def main() -> None:
     warnings.simplefilter("ignore")
     shimkit.disable("all")
-    jobs: list[tuple[str, str, Callable[[], Prepare], Callable[[Any], float], str]] = [
-        ("transformers", "step, CPU time", transformers_job, cpu_time, "<= 1.03"),
-        ("lightning", "step, CPU time", lightning_job, cpu_time, "<= 1.03"),
-        ("accelerate", "step, CPU time", accelerate_job, cpu_time, "<= 1.03"),
-        (
-            "accelerate",
-            "ranks cycle, wall time",
-            lambda: accelerate_job("cycle"),
-            wall_time,
-            "<= 1.2",
-        ),
-        (
-            "accelerate",
-            "rank 0 samples, wall time",
-            lambda: accelerate_job("sample"),
-            wall_time,
-            "<= 1.2",
-        ),
+    of_step = {function_calls: "", cpu_time: "<= 1.03"}
+    of_job = {cpu_time: "", wall_time: "<= 1.2"}
+    jobs: list[tuple[str, str, Callable[[], Prepare], Mapping[Any, str]]] = [
+        ("transformers", "step", transformers_job, of_step),
+        ("lightning", "step", lightning_job, of_step),
+        ("accelerate", "step", accelerate_job, of_step),
+        ("accelerate", "ranks cycle", partial(accelerate_job, "cycle"), of_job),
+        ("accelerate", "rank 0 samples", partial(accelerate_job, "sample"), of_job),
     ]
-    for library, measure, job, clock, goal in jobs:
+    for library, name, job, goals in jobs:
         if importlib.util.find_spec(library):
-            outcomes = run_ranks(partial(overhead, job(), library, clock), deadline=900)
-            report(f"{library} on two ranks: {measure}", results_of(outcomes)[0], goal)
+            prepare = job()
+            for measure, goal in goals.items():
+                outcomes = run_ranks(partial(overhead, prepare, library, measure), deadline=900)
+                unit = measure.__name__.replace("_", " ")
+                report(f"{library} on two ranks: {name}, {unit}", results_of(outcomes)[0], goal)
     report("one vote on two ranks, in microseconds", results_of(run_ranks(vote_microseconds))[0])
 
 
