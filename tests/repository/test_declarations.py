@@ -130,7 +130,7 @@ def test_a_required_patch_is_there_on_every_release_that_needs_it(patch):
 
 
 def test_the_guides_patch_works_as_written_and_retires(toy):
-    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/maintaining.md").read_text(), re.DOTALL)
+    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)
     toy.write("toy/stats.py", "def mean(values): return sum(values) / len(values)")
     toy.write("shimkit/patches/toy/empty_mean.py", code)
     (result,) = json.loads(toy.cli("check", "toy-empty-mean", "--json").stdout)
