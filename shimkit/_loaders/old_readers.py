@@ -90,6 +90,8 @@ class OldReader:
             return self._listed(next(iter(twin), []))
 
     def begins_as_it_did(self) -> bool:
+        if not self._can_be_tried():
+            return False
         twin = self._new_loader(self._loader.collate_fn, is_trial=True)
         start = self._saved._replace(rows=0, has_ended=False)
         with Draws(twin).undone():
@@ -99,9 +101,19 @@ class OldReader:
 
     def draws_new_data(self) -> bool:
         """Say whether two passes begin differently, so that there is no place to go back to."""
+        if not self._can_be_tried():
+            return True
         twin = self._new_loader(self._loader.collate_fn, workers=0, is_trial=True)
         with Draws(twin).undone():
             return checksum(next(iter(twin), None)) != checksum(next(iter(twin), None))
+
+    def _can_be_tried(self) -> bool:
+        """A dataset that holds a queue or an open file would lose the rows that a trial reads."""
+        try:
+            copy.deepcopy(self._loader.dataset)
+        except Exception:  # noqa: BLE001 - a job need not copy its dataset
+            return False
+        return True
 
     def _saved_moved_to(self, slot: int) -> Position:
         saved = self._saved
@@ -144,8 +156,9 @@ class OldReader:
             like.worker_init_fn,
         )
         if is_trial:
-            with contextlib.suppress(Exception):  # Either may hold a lock, or an open file.
-                dataset, collate = copy.deepcopy((dataset, collate))
+            dataset = copy.deepcopy(dataset)
+            with contextlib.suppress(Exception):  # It may hold a lock.
+                collate = copy.deepcopy(collate)
         if isinstance(start, functools.partial):  # The trainers seed their workers by these.
             theirs = {"rank": self._number, "num_workers": workers}
             start = functools.partial(

@@ -5,6 +5,7 @@ That is the global generators, the samplers' own, and the epochs of samplers and
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from shimkit._streams.readers import streams_in
 
 WORKER_SEED = "worker seed"
 _GLOBAL = ("python", "numpy", "torch")
+_AT_THE_SAVE = "seed and checksum of torch"
 _STREAM_EPOCH = "epoch of stream"
 _SEED_BYTES = 8  # The state of torch's generator begins with its seed.
 
@@ -68,6 +70,9 @@ class Draws:
         """Return all that the next pass depends on, but for the global generators."""
         return {name: each.get() for name, each in self._variables.items() if name not in _GLOBAL}
 
+    def for_the_next_pass(self) -> Order:
+        return self.own() | {_AT_THE_SAVE: _seed_and_checksum()}
+
     def changed_since(self, before: Order) -> Order:
         """Return the part of `before` that has been drawn from, or moved on."""
         now = self.now()
@@ -94,14 +99,17 @@ class Draws:
                 self._variables[name].set(saved)
 
     @contextlib.contextmanager
-    def repeating(self, order: Order) -> Iterator[Order]:
+    def repeating(self, order: Order, next_order: Order | None = None) -> Iterator[Order]:
         """Draw as the saved job did. The global generators end up in the states that it yields."""
-        before = {name: state for name, state in self.now().items() if name in _GLOBAL}
+        before = {n: s for n, s in self.now().items() if n in _GLOBAL and n in order}
+        goes_on = has_only_reseeded(next_order)  # Or it would draw the same for its next pass.
         self.set(order)
+        start = self.now()
         try:
             yield before
         finally:
-            self.set(before)
+            drawn = self.changed_since(start) if goes_on else {}
+            self.set({name: state for name, state in before.items() if name not in drawn})
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
@@ -111,6 +119,18 @@ class Draws:
             yield
         finally:
             self.set(self.changed_since(before))
+
+
+def _seed_and_checksum() -> list[int]:
+    import torch
+
+    return [torch.initial_seed(), zlib.crc32(bytes(torch.get_rng_state().tolist()))]
+
+
+def has_only_reseeded(next_order: Order | None) -> bool:
+    """Say whether the job has the saved one's seed, and has not loaded its random state."""
+    saved, (seed, checksum) = (next_order or {}).get(_AT_THE_SAVE), _seed_and_checksum()
+    return bool(saved and saved[0] == seed and saved[1] != checksum)
 
 
 def without_globals(order: Order) -> Order:

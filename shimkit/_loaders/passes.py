@@ -21,6 +21,7 @@ class Pass:
     draws: Draws
     drawn_at_start: Order  # What the making of the iterator has drawn from.
     snapshots: Snapshots | None
+    numbers: list[dict[str, Any]]
     order: Order | None = None  # Known from the first draw on. Empty if that was not seen.
     first_batch: int | None = None
     fetched: int = 0  # In this pass, also before a resume.
@@ -41,7 +42,7 @@ class Pass:
         self.order = without_globals(before) | self.drawn_at_start
         first = fetch(batches)
         self.order |= self.draws.changed_since(before) | {WORKER_SEED: batches._base_seed}
-        self.first_batch = checksum(first)
+        self.first_batch = None if self.skipped else checksum(first)
         return first
 
     @property

@@ -68,12 +68,12 @@ class Place(NamedTuple):
 class Sampling(TypedDict):
     """What gives the one order in which all ranks read a map-style dataset. See sampling.py."""
 
-    kind: str  # The class of the innermost sampler.
+    kind: str  # The class of the innermost sampler. The job's own begin with "own".
     settings: dict[str, Any]  # Its numbers.
     distributed: dict[str, Any]  # Those of a DistributedSampler around it.
     rows: int  # Of the dataset.
-    dataset: dict[str, Any]  # Its numbers, such as an offset with which a job skips by hand.
-    length: int  # Of the order.
+    length: int | None  # Of the order, if that has been asked for.
+    has_batches: bool  # Whether the order is one of whole batches.
     ranks: int  # That share it out.
     per_batch: int  # What they take of it together, for one batch each.
 
@@ -110,6 +110,8 @@ class Position(NamedTuple):
     order: Order | None = None  # Of this pass.
     next_order: Order | None = None
     sampling: Sampling | None = None
+    # Those of the dataset and the job's own samplers, as its first pass began and as this one did.
+    numbers: list[dict[str, Any]] | None = None
     origin: TableOrigin | StreamOrigin | None = None  # In the rest of such an epoch.
     extras: dict[str, Any] = {}  # noqa: RUF012 - by patch id, and never changed in place
 

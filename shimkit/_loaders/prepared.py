@@ -56,6 +56,8 @@ def repeat_the_saved_order(rest: Any, skipped: int, position: Position, patch_id
     """Have `rest`, which is what `skip_first_batches` made, skip in the order of the saved pass."""
     base = base_of(rest)
     rows = skipped * batches_per_step(rest) * batch_size_of(base)
+    if position.has_ended and rows < position.rows:  # The job skips in a later pass.
+        position = Position()
     position = position._replace(rows=rows, has_ended=False)
     source = (ReplaySource if reads_a_stream(base) else SamplerSource)(base, position, patch_id)
     source.repeats_the_pass = position.epoch is not None  # Also on a rank that never reads.

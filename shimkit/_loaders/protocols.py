@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from shimkit._streams.pipeline import State, is_a
+from shimkit._streams.side_table import SideTable
+
+_first_sizes: SideTable[list[Any]] = SideTable(list)  # By a job's own batch sampler.
 
 
 class Batches(Protocol):
@@ -73,4 +76,12 @@ def batch_size_of(loader: Loader, unknown: int = 1) -> int:
     while hasattr(batches, "batch_sampler"):
         batches = batches.batch_sampler
     size = loader.batch_size or getattr(batches, "batch_size", None)
+    if (
+        not loader.batch_size
+        and hasattr(batches, "__weakref__")
+        and not is_a(batches, "BatchSampler")
+    ):
+        first = _first_sizes[batches]  # Its size may ramp up, which is no change of layout.
+        first[:] = first or [size]
+        size = first[0]
     return int(size) if size and hasattr(size, "__index__") else unknown

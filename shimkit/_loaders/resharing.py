@@ -8,17 +8,19 @@ from shimkit._loaders.exchange import from_all_ranks
 from shimkit._loaders.formats import UNSTAMPED
 from shimkit._loaders.old_readers import OldReader
 from shimkit._loaders.order import Draws, only_epochs
+from shimkit._loaders.passes import Pass
 from shimkit._loaders.position import (
     Entry,
     Layout,
     Place,
     Position,
+    Sampling,
     StreamOrigin,
     TableOrigin,
     layout_in,
     positions_in,
 )
-from shimkit._loaders.protocols import Loader, reads_a_stream, resumes_itself
+from shimkit._loaders.protocols import Batches, Loader, reads_a_stream, resumes_itself
 from shimkit._loaders.sampling import is_same_data, sampling_of
 from shimkit._loaders.shares import progress_of
 from shimkit._loaders.sources import Source
@@ -98,6 +100,9 @@ def reshare(
             loader, kept._replace(has_ended=main.has_ended, next_order=main.next_order), patch_id
         )
     resume = _Resume(loader, place, entry, patch_id, needs_evidence)
+    if needs_evidence and not from_all_ranks(is_same_data(main, loader))[0]:
+        resume.leave_alone()
+        return None
     rest = (_stream_rest if reads_a_stream(loader) else _table_rest)(resume, positions, kept)
     changes = changes_for(loader, place, entry) or "the accumulation has changed"
     if rest:
@@ -108,10 +113,35 @@ def reshare(
     return rest
 
 
+class _Refusal(Source):
+    def __init__(self, loader: Loader, error: ValueError, patch_id: str) -> None:
+        super().__init__(loader, Position(), patch_id)
+        self._error = error
+
+    def say_what_is_known(self) -> None:
+        pass
+
+    def begin(self, this: Pass, batches: Batches) -> None:
+        raise self._error
+
+
+def reshare_on_load(loader: Loader, place: Place, entry: Entry, patch_id: str) -> Source | None:
+    """A job may load only to evaluate, so a refusal waits until the loader is read."""
+    try:
+        return reshare(loader, place, entry, patch_id)
+    except ValueError as error:
+        if place.layout.split == "dispatch" and place.layout.ranks > 1:  # Only rank 0 would see it.
+            raise
+        return _Refusal(loader, error, patch_id)
+
+
 def _table_rest(resume: _Resume, positions: list[Position], kept: Position) -> Source | None:
     loader, place, entry, patch_id, needs_evidence = resume
-    main, saved, now = positions[0], layout_in(entry), sampling_of(loader)
+    main, saved, now = positions[0], layout_in(entry), sampling_of(loader, may_count=True)
     if not (main.sampling and now):
+        return None
+    if main.sampling["rows"] != now["rows"]:
+        resume.leave_alone()
         return None
     is_shared = all(
         sampling["ranks"] == layout.readers
@@ -120,7 +150,7 @@ def _table_rest(resume: _Resume, positions: list[Position], kept: Position) -> S
     if not is_shared and saved.ranks == place.layout.ranks:  # Each rank has an order of its own.
         own = [each for each in positions if each.rank == place.rank]
         main = own[0] if own else resume.refuse(_missing(place.rank))
-    origin = _table_origin(main, saved)
+    origin = _table_origin(main, saved, now)
     then, is_stock = origin["sampling"], origin["sampling"]["kind"] in _STOCK_SAMPLERS
     if not is_stock and main.state and torchdata_state.has_sampler_state(main.state):
         is_loadable = saved.workers == place.layout.workers
@@ -131,8 +161,7 @@ def _table_rest(resume: _Resume, positions: list[Position], kept: Position) -> S
         resume.refuse("the ranks do not share one order out with a sampler that shimkit knows")
     theirs, ours = then["settings"], now["settings"]
     changed = [k for k in theirs.keys() & ours.keys() if theirs[k] != ours[k]]
-    is_other_data = not is_same_data(then, now) if needs_evidence else then["rows"] != now["rows"]
-    if is_other_data or any("seed" in name for name in changed):
+    if any("seed" in name for name in changed):
         resume.leave_alone()
         return None
     rest = TableRest(loader, kept, origin, now, patch_id)
@@ -151,15 +180,17 @@ def _table_rest(resume: _Resume, positions: list[Position], kept: Position) -> S
 def batches_left(loader: Loader, entry: Entry) -> int | None:
     """Return the batches that the rest of a map-style dataset's saved epoch makes on this rank."""
     main = positions_in(entry)[0]
-    if not (main.sampling and sampling_of(loader)) or reads_a_stream(loader):
+    now = None if reads_a_stream(loader) else sampling_of(loader, may_count=True)
+    if not (main.sampling and now):
         return None
-    return length_of_rest(loader, _table_origin(main, layout_in(entry)))
+    return length_of_rest(loader, _table_origin(main, layout_in(entry), now))
 
 
-def _table_origin(main: Position, saved: Layout) -> TableOrigin:
+def _table_origin(main: Position, saved: Layout, now: Sampling) -> TableOrigin:
     if main.origin:
         return cast(TableOrigin, main.origin)
     sampling, order = cast(Any, main.sampling), dict(main.order or {})
+    sampling = sampling | {"length": sampling["length"] or now["length"]}
     if (generator := torchdata_state.sampler_generator_in(main.state)) is not None:
         order[GENERATOR] = generator
     done = main.rows // saved.batch_size * sampling["per_batch"]

@@ -4,13 +4,18 @@ import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from shimkit._loaders.position import Sampling
+from shimkit._loaders.order import samplers_of
+from shimkit._loaders.position import Position, Sampling
 from shimkit._loaders.protocols import Loader
 from shimkit._streams.pipeline import is_a
 
 _DISTRIBUTED = ("DistributedSampler", "DistributedSamplerWrapper", "StatefulDistributedSampler")
 _PROGRESS = ("epoch", "yielded")
-_LAYOUT = ("epoch", "rank", "world", "batch", "worker")
+_LIBRARIES = (
+    *("accelerate", "builtins", "lightning", "lightning_fabric", "pytorch_lightning"),
+    *("torch", "torchdata", "transformers", "trl"),
+)
+_LAYOUT = ("batch_size", "num_samples", "rank", "replica", "shard", "total_size", "worker", "world")
 
 
 class Samplers(NamedTuple):
@@ -76,33 +81,56 @@ def _is_torchs(sampler: Any, names: tuple[str, ...]) -> bool:
     return is_known and getattr(maker, "__qualname__", "").partition(".")[0] in names
 
 
-def sampling_of(loader: Loader) -> Sampling | None:
-    """Describe the order well enough to draw it again under other samplers, if it has an end."""
+def _is_jobs_own(sampler: Any) -> bool:
+    return type(sampler).__module__.partition(".")[0] not in _LIBRARIES
+
+
+def sampling_of(loader: Loader, *, may_count: bool = False) -> Sampling | None:
+    """Describe the order well enough to draw it again under other samplers, if it has an end.
+
+    A job's own sampler may find its length by running, and so shuffle the pass that is under way.
+    """
     try:
         order, distributed, batcher, shard = samplers_in(loader)
-        rows, length = len(loader.dataset), len(order)
+        rows, is_own = len(loader.dataset), _is_jobs_own(order)
+        length = len(order) if may_count or not is_own else None
     except Exception:  # noqa: BLE001 - the job need not have asked for a length
         return None
+    kind = "own " * is_own + type(order).__name__
     ranks = 1 if distributed is None else distributed.num_replicas
     per_batch = (1 if batcher is None else batcher.batch_size) * ranks
     if shard is not None:
         ranks *= shard.num_processes
         per_batch *= 1 if shard.split_batches else shard.num_processes
     return Sampling(
-        kind="RandomSampler" if _is_torchs(order, ("RandomSampler",)) else type(order).__name__,
+        kind="RandomSampler" if _is_torchs(order, ("RandomSampler",)) else kind,
         settings=_numbers_of(order, but=_PROGRESS),
         distributed=_numbers_of(distributed),
         rows=rows,
-        dataset=_numbers_of(loader.dataset, but=_LAYOUT),
         length=length,
+        has_batches=batcher is None and loader.batch_sampler is not None,
         ranks=int(ranks),
         per_batch=int(per_batch),
     )
 
 
-def is_same_data(then: Sampling, now: Sampling) -> bool:
-    """Equal indices prove nothing if the job has cut or shifted its dataset."""
-    return (then["rows"], then["dataset"]) == (now["rows"], now["dataset"])
+def numbers_in(loader: Loader) -> dict[str, Any]:
+    """Return the numbers with which a job may skip by hand, such as an offset."""
+    owners = [loader.dataset, *filter(_is_jobs_own, samplers_of(loader))]
+    numbers = (_numbers_of(owner, but=("epoch",)).items() for owner in owners)
+    return {f"{index}.{name}": n for index, each in enumerate(numbers) for name, n in each}
+
+
+def is_same_data(saved: Position, loader: Loader) -> bool:
+    """Equal indices prove nothing if the job has cut its dataset, or has put back its progress."""
+    now = sampling_of(loader) if saved.sampling else None
+    if now and saved.sampling and now["rows"] != saved.sampling["rows"]:
+        return False
+    return not saved.numbers or all(
+        any(value == then.get(name) for then in saved.numbers)
+        for name, value in numbers_in(loader).items()
+        if name in saved.numbers[0] and not any(part in name for part in _LAYOUT)
+    )
 
 
 def _numbers_of(owner: Any, but: tuple[str, ...] = ()) -> dict[str, Any]:

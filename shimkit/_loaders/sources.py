@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from shimkit._loaders import torchdata_state
-from shimkit._loaders.messages import Report, is_first_process, log
+from shimkit._loaders.messages import Report, is_first_process, log, warn_of_rows
 from shimkit._loaders.order import WORKER_SEED, Draws, only_epochs
 from shimkit._loaders.passes import Fetch, Pass
 from shimkit._loaders.position import Position, StreamOrigin, TableOrigin
@@ -23,6 +23,7 @@ from shimkit._loaders.protocols import (
     reads_a_stream,
 )
 from shimkit._state.checksum import checksum
+from shimkit._streams.pipeline import is_a
 from shimkit._streams.readers import drop_lost_positions
 
 _SECONDS_BETWEEN_REPORTS = 10
@@ -97,18 +98,26 @@ class _Repeating(Source):
 
     def _batches_to_skip(self, this: Pass, first: list[Any]) -> int:
         is_stream, saved = this.is_stream, self.position.first_batch
-        if self._evidence or (is_stream and saved is not None):
+        is_checked = saved is not None and self.report.is_same_layout
+        if self._evidence or is_checked:
             this.first_batch = checksum(first[0]) if first else None
         if self._evidence and not self._evidence(this.first_batch):
             self.report.say_data_differs(self.patch_id)
             return 0
         how = f"by replaying {self.batches:,} batches" if is_stream else "by skipping their indices"
-        if saved is None or not (self._evidence or (is_stream and self.report.is_same_layout)):
+        if saved is None or not (self._evidence or is_checked):
             self.report.say(self.patch_id, how + " in the saved order" * bool(self._order))
         elif this.first_batch == saved:
             self.report.say(self.patch_id, how, "the epoch's first batch")
         else:
             self.report.say(self.patch_id, f"{how}, though the data does not begin as it did then")
+            if not is_stream and is_first_process():
+                warn_of_rows(
+                    self.patch_id,
+                    "The saved epoch's order has not come again, so rows of this epoch may be "
+                    "repeated or lost. Unless the dataset has changed, have the sampler shuffle a "
+                    "copy of its indices, with a global generator or one that it keeps.",
+                )
         return self.batches if self._evidence else 0
 
 
@@ -122,16 +131,17 @@ class SamplerSource(_Repeating):
         if this.is_stream or not self._order:
             self.report.say(self.patch_id, "by skipping their indices")
             return
-        # torchdata's batch sampler has a state, so we stand in for the sampler inside it.
+        # We stand in for the sampler inside accelerate's skip, and inside torchdata's state.
         outer = batches._index_sampler
-        is_torchdatas = type(outer).__module__.startswith("torchdata.") and hasattr(
-            outer, "sampler"
-        )
-        owner, name = (outer, "sampler") if is_torchdatas else (batches, "_index_sampler")
+        owner, name = batches, "_index_sampler"
+        if is_a(outer, "SkipBatchSampler"):
+            owner, name = outer, "batch_sampler"
+        elif type(outer).__module__.startswith("torchdata.") and hasattr(outer, "sampler"):
+            owner, name = outer, "sampler"
         sampler = getattr(owner, name)
 
         def indices() -> Iterator[Any]:
-            with this.draws.repeating(self._order):
+            with this.draws.repeating(self._order, self.position.next_order):
                 drawn = iter(sampler)
                 first = list(itertools.islice(drawn, 1))
                 drawn = itertools.chain(first, drawn)
@@ -141,7 +151,7 @@ class SamplerSource(_Repeating):
             yield from drawn
 
         setattr(owner, name, _StandIn(owner, name, indices))
-        if not is_torchdatas:
+        if name != "sampler":
             batches._sampler_iter = iter(batches._index_sampler)
 
 
@@ -190,20 +200,26 @@ class ReplaySource(_Repeating):
         return batch
 
     def _start(self, this: Pass, upstream: Fetch, batches: Batches) -> Any:
-        to_restore = self._repeating.enter_context(this.draws.repeating(self._order))
+        repeating = this.draws.repeating(self._order, self.position.next_order)
+        to_restore = self._repeating.enter_context(repeating)
         try:
             batch = super().fetch(this, upstream, batches)
         except StopIteration:
             self._batches_to_skip(this, [])  # The other ranks may be waiting for this one's word.
             raise
+        after_first = this.draws.now()
+
+        @self._repeating.callback
+        def leave_the_streams_generators() -> None:
+            """A stream that draws all along goes on from its own last draw."""
+            for name in this.draws.changed_since(after_first):
+                to_restore.pop(name, None)
+
         skip = self._batches_to_skip(this, [batch])
         for _ in range(skip):
             batch = self._replay(upstream, batches)
         if self._evidence:
             self.batches = skip
-        if self._evidence and not skip:  # That batch counts, so its draws must not come again.
-            for name in to_restore.keys() - self._order.keys():
-                del to_restore[name]
         return batch
 
     def _replay(self, upstream: Fetch, batches: Batches) -> Any:

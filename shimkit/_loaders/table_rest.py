@@ -20,7 +20,9 @@ IN_ORDER = "range"
 
 
 def length_of_rest(loader: Loader, origin: TableOrigin) -> int:
-    return len(samplers_in(loader).share_of(range(origin["done"], origin["sampling"]["length"])))
+    return len(
+        samplers_in(loader).share_of(range(origin["done"], origin["sampling"]["length"] or 0))
+    )
 
 
 class TableRest(Source):
@@ -69,7 +71,7 @@ class TableRest(Source):
 
         then, sampler = self._origin["sampling"], samplers_in(self._loader).order
         if then["kind"] == IN_ORDER:
-            return range(then["length"])
+            return range(then["length"] or 0)
         if then["kind"] == "RandomSampler":
             state, generator = self._origin["order"].get(GENERATOR), None
             if state is not None:  # If the job has one, it must move on for the next epoch.

@@ -13,11 +13,11 @@ from typing import Any
 from shimkit._core.patch import Patch, Upstream
 from shimkit._loaders import torchdata_state
 from shimkit._loaders.messages import Report
-from shimkit._loaders.order import Draws
+from shimkit._loaders.order import Draws, has_only_reseeded, without_globals
 from shimkit._loaders.passes import Pass
-from shimkit._loaders.position import Place, Position
-from shimkit._loaders.protocols import Batches, Loader, reads_a_stream
-from shimkit._loaders.sampling import sampling_of
+from shimkit._loaders.position import Order, Place, Position
+from shimkit._loaders.protocols import Batches, Loader, batch_size_of, reads_a_stream
+from shimkit._loaders.sampling import numbers_in, sampling_of
 from shimkit._loaders.snapshots import Snapshots
 from shimkit._loaders.sources import Source
 from shimkit._streams.pipeline import State
@@ -34,6 +34,8 @@ class Tracker:
         self.extras: dict[str, Any] = {}  # What patches add to a position, by their ids.
         self.source: Source | None = None  # Until the resumed pass is over.
         self.report = Report()
+        self.resumes_any_pass = True  # An adapter that can tell its trainer's passes clears it.
+        self._first_numbers: dict[str, Any] | None = None
         self._has_resumed = False
         self._peek = 0
         self._passes: list[Pass] = []
@@ -84,7 +86,10 @@ class Tracker:
                 position = position._replace(rows=this.fetched * size, has_ended=this.has_ended)
             if this and not (state and torchdata_state.has_sampler_state(state)):
                 position = position._replace(
-                    first_batch=this.first_batch, order=this.order, next_order=Draws(loader).own()
+                    first_batch=this.first_batch,
+                    order=this.order,
+                    next_order=Draws(loader).for_the_next_pass(),
+                    numbers=this.numbers,
                 )
             position = _with_origin(position, this, size)
         sampling = None if reads_a_stream(loader) else sampling_of(loader)
@@ -125,15 +130,14 @@ class Tracker:
     def _begin(self, loader: Loader, batches: Batches, start: Callable[[], None]) -> None:
         if not self.is_resuming:
             self.source = None
-        draws, source = Draws(loader), self.source
-        before = draws.now()
-        start()
-        drawn = draws.changed_since(before)
-        if source and source.repeats_the_pass:  # The saved job had made this iterator already.
-            draws.set(drawn)
+        draws, source, numbers = Draws(loader), self._source_for(batches), numbers_in(loader)
+        self._first_numbers = self._first_numbers or numbers
+        batch_size_of(loader)  # Before a sampler changes it.
+        drawn = _start(draws, start, source)
         has_snapshots = self.reach and torchdata_state.is_stateful(loader)
         snapshots = Snapshots(self.reach) if has_snapshots else None
-        this = Pass(weakref.ref(batches), reads_a_stream(loader), draws, drawn, snapshots)
+        known = [self._first_numbers, numbers]
+        this = Pass(weakref.ref(batches), reads_a_stream(loader), draws, drawn, snapshots, known)
         this.last_read, current = next(_clock), self.current
         alive = [p for p in self._passes if p.iterator() is not None or p is current]
         self._passes = [*(p for p in alive if p.iterator() is not batches), this]
@@ -142,13 +146,21 @@ class Tracker:
             self._resumed, this.fetch = this, functools.partial(source.fetch, this)
             source.begin(this, batches)
 
+    def _source_for(self, batches: Batches) -> Source | None:
+        is_again = self._resumed and self._resumed.iterator() is batches  # Its workers last.
+        return self.source if self.is_resuming and (self.resumes_any_pass or is_again) else None
+
     def _seed_workers(self, loader: Loader, batches: Batches, start: Callable[[], None]) -> None:
-        source = self.source if self.is_resuming else None
-        # The saved job drew this seed before it saved: for this pass, or for workers that last.
-        was_drawn = self._has_resumed and loader.persistent_workers
-        was_drawn = was_drawn or bool(source and source.repeats_the_pass)
-        with Draws(loader).undone() if was_drawn else contextlib.nullcontext():
-            start()
+        source = self._source_for(batches)
+        if (
+            self._has_resumed
+            and loader.persistent_workers
+            and not (source and source.repeats_the_pass)
+        ):
+            with Draws(loader).undone():  # The saved job drew this seed, for workers that last.
+                start()
+        else:
+            _start(Draws(loader), start, source)
         if source and source.worker_seed is not None:
             batches._base_seed = source.worker_seed
 
@@ -172,6 +184,16 @@ class Tracker:
             this.reads += 1
         this.fetched, this.is_fetching = batches._num_yielded + this.skipped, False
         return batch
+
+
+def _start(draws: Draws, start: Callable[[], None], source: Source | None) -> Order:
+    """Return what `start` has drawn from. Undo the draws that the saved job had made already."""
+    before, is_behind = draws.now(), source and has_only_reseeded(source.position.next_order)
+    start()
+    drawn = draws.changed_since(before)
+    if source and source.repeats_the_pass:
+        draws.set(without_globals(drawn) if is_behind else drawn)
+    return drawn
 
 
 def _with_origin(position: Position, this: Pass | None, batch_size: int) -> Position:

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -63,7 +64,8 @@ def resume_trainer(*, rows: int, saved_at: int, steps: int, half_written: str = 
             os.mkdir(os.path.join(folder, half_written))
         stream = CountingStream(rows)
         trainer = _trainer(folder, stream, steps)
-        with shimkit_log("shimkit.resume") as logged:
+        with shimkit_log("shimkit.resume") as logged, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*no batch since the resume")  # The fault's sign.
             trainer.train(resume_from_checkpoint=True)
     return Resumed(trainer.model.rows, stream.rows_read[0], logged)
 

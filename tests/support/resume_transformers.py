@@ -66,6 +66,10 @@ def run(trainer, launch, rows_in):
         return training_step(model, inputs, *args)
 
     trainer.training_step, steering.trainer = recording_step, trainer
+    if transformers.__version__ < "5" and not trainer.args.auto_find_batch_size:
+        # These releases put the checkpoint's batch size back. Their users edit it out.
+        loop, size = trainer._inner_training_loop, trainer.args.train_batch_size
+        trainer._inner_training_loop = lambda batch_size, **options: loop(size, **options)
     trainer.add_callback(steering)
     trainer.remove_callback(transformers.PrinterCallback)
     resume = launch.resume if launch.resume in (None, True) else str(launch.resume)

@@ -5,6 +5,7 @@ After `load_state`, the loader that `skip_first_batches` makes draws that order 
 skips nothing gets a new order, as it does without the patch.
 """
 
+import itertools
 import os
 import weakref
 import zlib
@@ -113,6 +114,12 @@ def load_orders(
             continue
         base = base_of(loader)
         entry = _saved_entry(loader, RankFiles(input_dir, index, args, kwargs, PATCH.id))
+        if entry and positions_in(entry)[0].has_ended:
+            last = track(base).current
+            if last and last.has_ended and loader.iteration > (positions_in(entry)[0].epoch or 0):
+                continue  # The job goes back to earlier weights, and on with its data.
+            if _was_reading_a_later_loader(input_dir, len(dataloaders), args, kwargs):
+                entry = None
         open_report(base, place_of(loader), entry, None, is_first=not index)
         if entry and _adapter.is_for_another_layout(loader, entry):
             position = positions_in(entry)[0]
@@ -126,6 +133,18 @@ def load_orders(
         if position.has_ended and position.epoch is not None:
             loader.iteration = max(loader.iteration, position.epoch + 1)
     return result
+
+
+def _was_reading_a_later_loader(folder: Any, loaders: int, args: Any, kwargs: Any) -> bool:
+    """A job that prepares a loader for each epoch now has that epoch's in the first one's place."""
+    for index in itertools.count(loaders):
+        files = RankFiles(folder, index, args, kwargs, PATCH.id)
+        if not (files.ranks and (saved := files.of(files.ranks[0]))):
+            break
+        position = positions_in(read_entry(saved[KEY], _adapter.WAY_ROUND))[0]
+        if position.rows and not position.has_ended:
+            return True
+    return False
 
 
 def _saved_entry(loader: Any, files: RankFiles) -> Entry | None:

@@ -14,7 +14,7 @@ from shimkit._loaders.files import write_beside
 from shimkit._loaders.formats import read_entry
 from shimkit._loaders.position import KEY, without_entry
 from shimkit._loaders.prepared import MODULE, base_of, batches_in_a_peek, place_of
-from shimkit._loaders.resharing import reshare
+from shimkit._loaders.resharing import reshare_on_load
 from shimkit._loaders.sources import StateSource
 from shimkit._loaders.torchdata_state import is_loader_state
 from shimkit._loaders.tracker import track
@@ -113,7 +113,7 @@ def load_own_position(upstream: Upstream, self: Any, state_dict: Any) -> Any:
     base = base_of(self)
     open_report(base, place_of(self), entry, state, is_first=not files.index)
     if entry and _adapter.is_for_another_layout(self, entry):
-        rest = reshare(base, place_of(self), entry, LAYOUT)
+        rest = reshare_on_load(base, place_of(self), entry, LAYOUT)
         result = upstream(self, {} if rest else state)  # An empty state only drops the iterator.
         track(base).resume(rest, peek=batches_in_a_peek(self))
         return result

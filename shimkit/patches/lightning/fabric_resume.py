@@ -14,7 +14,7 @@ from shimkit._loaders.position import (
     positions_in,
     without_entry,
 )
-from shimkit._loaders.resharing import reshare
+from shimkit._loaders.resharing import reshare_on_load
 from shimkit._loaders.sources import StateSource
 from shimkit._loaders.torchdata_state import is_loader_state
 from shimkit._loaders.tracker import track
@@ -126,7 +126,7 @@ def _load(fabric: Any, loader: Any, saved: Any, *, is_first: bool) -> Position |
     entry, state = entry_in(saved), without_entry(saved)
     open_report(loader, place_of(fabric, loader), entry, state, is_first=is_first)
     if entry and is_for_another_layout(fabric, loader, entry):
-        rest = reshare(loader, place_of(fabric, loader), entry, LAYOUT)
+        rest = reshare_on_load(loader, place_of(fabric, loader), entry, LAYOUT)
         loader.load_state_dict({} if rest else state)  # torchdata passes over an empty state.
         track(loader).resume(rest, peek=1)
         return rest.position._replace(state={}) if rest else None

@@ -23,7 +23,7 @@ from shimkit.patches.lightning._adapter import (
     training_loaders,
 )
 from shimkit.patches.lightning._packages import TRAINER, wraps_in
-from shimkit.patching import Patch, Seen, Upstream, Window, is_applied
+from shimkit.patching import Patch, Seen, Upstream, Window, is_applied, temporarily
 
 PATCH = Patch(
     "lightning-resume-epoch",
@@ -81,6 +81,32 @@ def place_the_checkpoint(upstream: Upstream, self: Any) -> Any:
     return result
 
 
+@wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.setup_data")
+def reload_the_stopped_epoch(upstream: Upstream, self: Any) -> Any:
+    """Under max_steps, the counter has moved past an epoch that is about to be finished."""
+    total, is_last = self.epoch_progress.total, self.epoch_loop.batch_progress.is_last_batch
+    has_positions = self in _have_plain_positions or self._combined_loader_states_to_load
+    was_stopped = _has_ended(total) and not (is_last or total.ready > total.started)
+    reloads = self.trainer.reload_dataloaders_every_n_epochs
+    if not (reloads and has_positions and was_stopped and self.restarting):
+        return upstream(self)
+
+    def ask_in_that_epoch(ask: Upstream) -> Any:
+        epochs = self.epoch_progress.current
+        completed, epochs.completed = epochs.completed, epochs.processed - 1
+        try:
+            return ask()
+        finally:
+            epochs.completed = completed
+
+    with temporarily(self._data_source, "dataloader", ask_in_that_epoch, once=True):
+        return upstream(self)
+
+
+def _has_ended(epochs: Any) -> bool:
+    return bool(epochs.processed > epochs.completed or epochs.processed == epochs.started > 0)
+
+
 def _set_counters(fit_loop: Any, states: list[Any], stateful: list[Any]) -> _Restart:
     epochs, batches = fit_loop.epoch_progress, fit_loop.epoch_loop.batch_progress
     would_load = fit_loop.restarting
@@ -94,7 +120,7 @@ def _set_counters(fit_loop: Any, states: list[Any], stateful: list[Any]) -> _Res
         batches.increment_completed()
 
     total = epochs.total
-    has_ended = total.processed > total.completed or total.processed == total.started > 0
+    has_ended = _has_ended(total)
     is_about_to_start = total.ready > total.started
     # Under max_steps, upstream also ends an epoch where it merely stops.
     is_after_epoch = has_ended and (batches.is_last_batch or is_about_to_start or not would_load)

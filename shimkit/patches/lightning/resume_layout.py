@@ -10,7 +10,9 @@ from typing import Any
 
 from shimkit._loaders.formats import read_entry
 from shimkit._loaders.position import KEY, Entry, Layout, layout_in, positions_in
+from shimkit._loaders.protocols import is_plain
 from shimkit._loaders.resharing import batches_left
+from shimkit._loaders.torchdata_state import is_stateful
 from shimkit._loaders.tracker import track
 from shimkit._streams.side_table import SideTable
 from shimkit.patches.lightning._adapter import WAY_ROUND, place_of, training_loaders
@@ -31,6 +33,9 @@ PATCH = Patch(
 )
 
 _loaded: SideTable[list[Entry]] = SideTable(list)  # By the fit loop: that of its first loader.
+_first_steps: SideTable[list[int]] = SideTable(list)  # By the fit loop.
+# The rows of a step as the job began. A callback may have changed them since, as it will again.
+_FIRST_STEP = f"{PATCH.id}/first step"
 
 
 def _first_entry(saved: dict[str, Any]) -> list[Entry]:
@@ -67,6 +72,10 @@ def note_the_layout(upstream: Upstream, self: Any, state_dict: Any) -> Any:
 )
 def count_in_the_new_batches(upstream: Upstream, self: Any) -> Any:
     result, loaders = upstream(self), training_loaders(self)
+    if loaders and (is_plain(loaders[0]) or is_stateful(loaders[0])):
+        layout = place_of(self.trainer, loaders[0]).layout
+        _first_steps[self][:] = _first_steps[self] or [_rows(layout) * layout.accumulation]
+        track(loaders[0]).extras[_FIRST_STEP] = _first_steps[self][0]
     if not (loaders and _loaded[self]):
         return result
     entry, batches = _loaded[self].pop(), self.epoch_loop.batch_progress
@@ -82,8 +91,9 @@ def count_in_the_new_batches(upstream: Upstream, self: Any) -> Any:
 def _has_other_steps(fit_loop: Any, entry: Entry) -> bool:
     """Say whether any step so far was of another size than the next will be."""
     then, now = layout_in(entry), place_of(fit_loop.trainer, training_loaders(fit_loop)[0]).layout
-    is_same = _rows(then) * then.accumulation == _rows(now) * now.accumulation
-    return not is_same or PATCH.id in positions_in(entry)[0].extras
+    extras = positions_in(entry)[0].extras
+    steps = (_rows(then) * then.accumulation, extras.get(_FIRST_STEP))
+    return _rows(now) * now.accumulation not in steps or PATCH.id in extras
 
 
 @wraps_in(TRAINER, PATCH, "trainer.trainer", "Trainer.estimated_stepping_batches")

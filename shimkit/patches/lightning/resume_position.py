@@ -11,7 +11,7 @@ from typing import Any
 from shimkit._loaders.choosing import choose_position, open_report
 from shimkit._loaders.exchange import Entries, attempt, from_all_ranks
 from shimkit._loaders.formats import read_entry
-from shimkit._loaders.order import only_epochs
+from shimkit._loaders.order import WORKER_SEED, only_epochs
 from shimkit._loaders.position import (
     KEY,
     Entry,
@@ -24,7 +24,7 @@ from shimkit._loaders.position import (
 )
 from shimkit._loaders.protocols import is_plain, reads_a_stream
 from shimkit._loaders.resharing import reshare
-from shimkit._loaders.sampling import is_same_data, sampling_of
+from shimkit._loaders.sampling import is_same_data
 from shimkit._loaders.snapshots import state_of
 from shimkit._loaders.sources import ReplaySource, SamplerSource, Source, StateSource
 from shimkit._loaders.torchdata_state import is_stateful
@@ -68,6 +68,7 @@ class _Fit:
 
 
 _fits = SideTable(_Fit)  # By the fit loop.
+_waits_for_the_trainer: SideTable[list[bool]] = SideTable(list)  # By a plain training loader.
 
 
 @wraps_in(TRAINER, PATCH, "trainer.trainer", "Trainer.save_checkpoint")
@@ -125,7 +126,8 @@ def _positions(fit_loop: Any, states: dict[int, Any]) -> dict[int, Position]:
         if state is None and not tracker.loaded:
             is_trained = batches.current.ready == batches.current.processed
             own = own._replace(has_ended=batches.is_last_batch and is_trained)
-        positions[index] = own._replace(epoch=fit_loop.epoch_progress.current.processed)
+        epoch = max(fit_loop.epoch_progress.current.started - 1, 0)
+        positions[index] = own if tracker.loaded else own._replace(epoch=epoch)
     return positions
 
 
@@ -157,7 +159,8 @@ def load_own_positions(upstream: Upstream, self: Any) -> Any:
             track(loader).reach = _REACH
         elif is_plain(loader):
             entry = plain_entries.get(index)
-            if is_resumed and not index:
+            track(loader).resumes_any_pass, _waits_for_the_trainer[loader][:] = False, [True]
+            if is_resumed and not index and self.trainer.global_step:  # The tuner loads step 0.
                 open_report(loader, place_of(self.trainer, loader), entry, None, is_first=True)
             track(loader).resume(source := entry and _plain_source(self, loader, entry))
             if source is None:
@@ -183,6 +186,19 @@ def load_own_positions(upstream: Upstream, self: Any) -> Any:
     return result
 
 
+@wraps_in(TRAINER, PATCH, "loops.fetchers", "_DataFetcher.__iter__")
+def resume_the_trainers_pass(upstream: Upstream, self: Any) -> Any:
+    """A hook that reads the training loader, as for its statistics, gets a whole pass."""
+    waiting = [track(x) for x in self.combined_loader.flattened if _waits_for_the_trainer.get(x)]
+    for tracker in waiting:
+        tracker.resumes_any_pass = True
+    try:
+        return upstream(self)
+    finally:
+        for tracker in waiting:
+            tracker.resumes_any_pass = False
+
+
 def _plain_source(fit_loop: Any, loader: Any, entry: Entry) -> Source | None:
     place, saved = place_of(fit_loop.trainer, loader), positions_in(entry)
     if is_for_another_layout(fit_loop.trainer, loader, entry):
@@ -194,12 +210,8 @@ def _plain_source(fit_loop: Any, loader: Any, entry: Entry) -> Source | None:
         return None
     if saved[0].has_ended or not fit_loop.restarting:
         return Source(loader, position._replace(has_ended=True), PATCH.id)
-    if (
-        position.sampling
-        and (now := sampling_of(loader))
-        and not is_same_data(position.sampling, now)
-    ):
-        position = position._replace(first_batch=None)
+    if position.rank == place.rank and not is_same_data(position, loader):
+        position = position._replace(first_batch=None, order={WORKER_SEED: None})
     is_stream, is_sized = reads_a_stream(loader), isinstance(loader.dataset, Sized)
     if is_stream and not (is_sized or streams_in(loader.dataset)):
         # It may make up random data without end. Then it has not started over, unless we make it.

@@ -32,6 +32,7 @@ from shimkit._loaders.protocols import reads_a_stream
 from shimkit._loaders.sampling import sampling_of
 from shimkit._loaders.sources import Source
 from shimkit._loaders.tracker import track
+from shimkit._streams.side_table import SideTable
 from shimkit.patching import Patch, Upstream, temporarily
 
 TRAINER = "transformers.trainer"
@@ -43,6 +44,7 @@ RESUME_FILES = (
     *("model*.safetensors", "adapter_model.*", "pytorch_model*.bin", "optimizer*.*"),
     *("scheduler.pt", "scaler.pt", "rng_state*.pth", "global_step*/*_states.pt"),
 )
+_TORCH = "torch.utils.data.dataloader"
 _WAY_ROUND = "set SHIMKIT_DISABLE='transformers-*' to resume as Trainer would"
 
 
@@ -89,6 +91,7 @@ class Run:
     is_recounted: bool = False
     rest: Rest | None = None
     is_reported: bool = False
+    is_recalling: bool = False
 
     @property
     def loader(self) -> Any:
@@ -105,10 +108,19 @@ class Run:
         return self.has_a_loader and reads_a_stream(self.loader)
 
     @property
-    def has_length(self) -> bool:
-        from transformers.trainer_utils import has_length
+    def length(self) -> int | None:
+        """Return what `Trainer` was last told. To ask again may set a job's own sampler running."""
+        self.is_recalling = True
+        try:
+            return len(self.loader)
+        except (AttributeError, TypeError):
+            return None
+        finally:
+            self.is_recalling = False
 
-        return bool(has_length(self.loader))
+    @property
+    def has_length(self) -> bool:
+        return self.length is not None
 
     @property
     def place(self) -> Place:
@@ -123,7 +135,7 @@ class Run:
         """Return what `state.epoch` takes for an epoch's length. For a stream it is made up."""
         args = self.trainer.args
         made_up = int(args.max_steps * args.gradient_accumulation_steps)
-        return len(self.loader) if self.has_length else made_up
+        return made_up if (length := self.length) is None else length
 
     def position(self) -> Position | None:
         """Return the epoch and the rows consumed in it, which follow from `state.epoch`."""
@@ -244,6 +256,7 @@ def read_json(folder: str | None, name: str) -> dict[str, Any]:
 
 
 _runs: list[Run] = []
+_lengths: SideTable[list[int]] = SideTable(list)  # By torch's loader.
 
 
 def run_of(part: Any) -> Run | None:
@@ -262,6 +275,16 @@ def follow_runs(patch: Patch) -> None:
     patch.wraps(TRAINER, "Trainer._save_checkpoint")(_save_checkpoint)
     patch.wraps(CALLBACKS, "TrainerState.save_to_json")(_save_state)
     patch.wraps(MODULE, "skip_first_batches")(_skip_first_batches)
+    patch.wraps(_TORCH, "DataLoader.__len__", inside=("accelerate-resume-layout",))(_length)
+
+
+def _length(upstream: Upstream, self: Any) -> int:
+    if not _runs:
+        return int(upstream(self))
+    known = _lengths[self]
+    if not (known and any(run.is_recalling for run in _runs)):
+        known[:] = [upstream(self)]
+    return known[0]
 
 
 def _train(

@@ -26,18 +26,20 @@ PATCH = Patch(
 
 follow_runs(PATCH)
 
+_EPOCH = "transformers-resume-epoch"
+
 
 @PATCH.wraps(
     CALLBACKS,
     "CallbackHandler.on_train_begin",
-    outside=("transformers-resume-epoch", "transformers-resume-order", LAYOUT),
+    outside=(_EPOCH, "transformers-resume-order", LAYOUT),
 )
 def report_the_resume(upstream: Upstream, self: Any, args: Any, *a: Any, **k: Any) -> Any:
     run = run_of(self)
     if run and run.checkpoint and run.saved_state and run.has_a_loader:
         if args.ignore_data_skip:
             run.report().say(PATCH.id, "with a new pass, as ignore_data_skip asks")
-        elif not run.trainer.state.epoch % 1:
+        elif not run.trainer.state.epoch % 1 and (run.has_length or is_applied(_EPOCH)):
             run.report().say_nothing_is_left(PATCH.id)
         elif run.reads_a_stream and not is_applied("transformers-seek"):
             run.report().advice = " With SHIMKIT_ENABLE=exact-resume, later resumes seek instead."
@@ -53,7 +55,7 @@ def say_what_it_costs(upstream: Upstream, dataloader: Any, num_batches: int = 0)
         run.report().say(PATCH.id, f"by having Trainer pass over {num_batches:,} batches")
     if run and run.checkpoint and run.reads_a_stream:
         saved, now = run.saved_layout(), run.place.layout
-        is_counted_in_rows = run.saved_entry and is_applied("transformers-resume-epoch")
+        is_counted_in_rows = run.saved_entry and is_applied(_EPOCH)
         is_same_order = is_counted_in_rows and saved.has_one_order and now.has_one_order
         is_miscounted = run.has_length and not is_applied(LAYOUT)
         if (changes := now.changes_since(saved)) and (is_miscounted or not is_same_order):

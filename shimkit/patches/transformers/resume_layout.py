@@ -73,6 +73,10 @@ def plan_with_the_loader(upstream: Upstream, self: Any, *args: Any, **kwargs: An
     if not (run and run.checkpoint and run.saved_entry) or self.args.ignore_data_skip:
         return upstream(self, *args, **kwargs)
 
+    # `auto_find_batch_size` comes here again, with a smaller batch.
+    run.earlier_loader, run.rest = self.callback_handler.train_dataloader, None
+    run.is_reported = run.is_recounted = False
+
     def get_loader(get: Upstream, *a: Any, **k: Any) -> Any:
         run.first_loader = get(*a, **k)
         _plans[run][:] = filter(None, [_plan(run)])
@@ -94,8 +98,9 @@ def _plan(run: Run) -> _Plan | None:
         return None
     saved, then, now = positions_in(entry)[0], layout_in(entry), run.place.layout
     is_changed = bool(changes_for(base, run.place, entry))
-    if run.has_length:
-        is_changed |= then.accumulation != now.accumulation
+    is_changed |= then.accumulation != now.accumulation and run.has_length
+    if saved.sampling and (ours := sampling_of(base)) and ours["rows"] != saved.sampling["rows"]:
+        return None  # The checkpoint starts a stage on other data.
     was_shared_out = _is_shared_out(entry)
     if PATCH.id not in saved.extras and not (is_changed and _skip_is_wrong(run, entry)):
         return None
@@ -109,7 +114,7 @@ def _plan(run: Run) -> _Plan | None:
         if source is None:
             return None
     if source and run.has_length:
-        left = math.ceil(round((epoch + 1 - run.saved_state["epoch"]) * len(run.loader), 6))
+        left = math.ceil(round((epoch + 1 - run.saved_state["epoch"]) * run.batches_per_epoch(), 6))
         if source.length is not None:
             left = math.ceil(source.length / batches_per_step(run.loader))
     return _Plan(epoch, 0, source, left, args.max_steps)
@@ -136,7 +141,11 @@ def _skip_is_wrong(run: Run, entry: Entry) -> bool:
     old_step = old["per_batch"] * then.accumulation * (1, then.ranks)[then.split == "dispatch"]
     new_step = new["per_batch"] * now.accumulation * batches_per_step(run.loader)
     is_drawn_alike = old["kind"] not in ("RandomSampler", "LengthGroupedSampler")
-    return not (is_drawn_alike and old["length"] * new_step == new["length"] * old_step)
+    if old["has_batches"]:
+        old_step, new_step = old_step * then.batch_size, new_step * now.batch_size
+    elif old["length"] and new["length"]:
+        old_step, new_step = old_step * new["length"], new_step * old["length"]
+    return not (is_drawn_alike and old_step == new_step)
 
 
 def _with_rank_files(run: Run, entry: Entry) -> Entry:
@@ -157,7 +166,7 @@ def _with_rank_files(run: Run, entry: Entry) -> Entry:
 
 
 def _steps_per_epoch(run: Run, batches: int | None = None) -> int:
-    batches = len(run.loader) if batches is None else batches
+    batches = run.batches_per_epoch() if batches is None else batches
     steps = batches / int(run.trainer.args.gradient_accumulation_steps)
     # Before that method came, Trainer left an epoch's last, short step out of its count.
     is_old = not hasattr(run.trainer, "set_initial_training_values")

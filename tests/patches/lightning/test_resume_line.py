@@ -32,3 +32,12 @@ def test_it_says_where_and_how(job, then, cut, said, tmp_path):
 def test_fabric(tmp_path):
     line = the_resume_line(train_with_fabric, Job(ranks=2), 30, tmp_path)
     assert "in epoch 1, after 24 of its rows, by seeking" in line
+
+
+def test_the_readmes_example_prints_what_it_shows():
+    clean = {name: "" for name in os.environ if name.startswith("SHIMKIT_")}
+    printed = run(sys.executable, ROOT / "examples/kill_and_resume.py", env=clean, timeout=600)
+    shown = (ROOT / "README.md").read_text()
+    assert len(lines := printed.stdout.splitlines()) == 2
+    assert all(line in shown for line in lines)
+    assert ": 0 of 100 rows lost, 0 repeated" in lines[1]

@@ -1,0 +1,96 @@
+"""Jobs with odd but valid habits. Those that are right without shimkit also run without."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from transformers import Trainer
+
+from support import habits
+from support.patches import switched
+from support.resume import Job, Launch, start
+from support.resume_transformers import train
+
+
+@pytest.fixture(params=["on", "off"])
+def _either_way(request):
+    with switched(off=["all"] * (request.param == "off")):
+        yield
+
+
+either_way = pytest.mark.usefixtures("_either_way")
+
+
+def table(stop, first=0):
+    return [{"row": row} for row in range(first, stop)]
+
+
+def rows_of(launch, data, batch_size=2, accumulation=1, **options):
+    job = Job("table", batch_size=batch_size, accumulation=accumulation)
+    options = {"max_steps": -1, "num_train_epochs": 1} | options
+    (trace,), _ = start(lambda *each: train(*each, data=data, **options), job, launch)
+    return [row for _, rows in trace.batches for row in rows]
+
+
+@either_way
+def test_a_save_does_not_set_the_sampler_running(tmp_path):
+    class Budgeted(Trainer):
+        def get_train_dataloader(self):
+            loader = DataLoader(self.train_dataset, batch_sampler=habits.CountsItself())
+            return self.accelerator.prepare(loader)
+
+    rows = rows_of(Launch(tmp_path, save_at=(4, 8)), table(24), kind=Budgeted)
+    assert sorted(rows) == list(range(24))
+
+
+@either_way
+def test_a_random_stream_does_not_start_over(tmp_path):
+    first, data = Launch(tmp_path, save_at=(4,)), habits.RandomOffsets(row=lambda n: {"row": n})
+    whole = rows_of(first, data, max_steps=8)
+    rest = rows_of(Launch(tmp_path, first.path(4)), data, max_steps=8)
+    assert rest[:2] == whole[8:10]
+    assert not set(rest) & set(whole[:8])
+
+
+class LengthGroupedSampler:
+    """The job's own, with the name of upstream's. It sorts the rows of a whole step."""
+
+    def __init__(self, batch_size, world_size):
+        self.batch_size, self.world_size = batch_size, world_size
+
+    def __len__(self):
+        return 48
+
+    def __iter__(self):
+        order, size = torch.randperm(48).tolist(), self.batch_size * self.world_size
+        return (row for at in range(0, 48, size) for row in sorted(order[at : at + size]))
+
+
+@either_way
+def test_a_sampler_with_the_name_of_upstreams(tmp_path):
+    class Grouping(Trainer):
+        def _get_train_sampler(self, *args):
+            sizes = self.args.train_batch_size, self.args.gradient_accumulation_steps
+            return LengthGroupedSampler(*sizes)
+
+    first = Launch(tmp_path, save_at=(3,))
+    whole = rows_of(first, table(48), 4, 2, kind=Grouping)
+    assert rows_of(Launch(tmp_path, first.path(3)), table(48), 2, 4, kind=Grouping) == whole[24:]
+
+
+@either_way
+def test_a_checkpoint_starts_a_stage_on_other_data(tmp_path):
+    rows_of(first := Launch(tmp_path, save_at=(8,)), table(16))
+    assert len(rows_of(Launch(tmp_path, first.path(8)), table(260, 100), batch_size=4)) == 128
+
+
+def test_a_batch_that_shrinks_to_fit_is_shared_out(tmp_path):
+    def collate(rows):
+        if len(rows) == 8:
+            raise RuntimeError("CUDA out of memory.")  # Stands in for a GPU.
+        return {"row": torch.tensor([row["row"] for row in rows])}
+
+    first = Launch(tmp_path, save_at=(4,))
+    whole = rows_of(first, table(96), 8)
+    options = {"collator": collate, "auto_find_batch_size": True}
+    rest = rows_of(Launch(tmp_path, first.path(4)), table(96), 8, **options)
+    assert sorted(whole[:32] + rest) == list(range(96))
