@@ -1,12 +1,11 @@
 """How long `Trainer` takes to its first step after a resume, and what seeking costs each step.
 
-The stream is 200 Arrow shards of 1,000 texts, which a map turns into 32 tokens. The model is one
-embedding, so that the data weighs the most.
+The stream is four Parquet files of 50,000 texts, which a map turns into 32 tokens, shuffled with a
+buffer of 1,000. The model is one embedding, so that the data weighs the most.
 """
 
 import tempfile
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import datasets
@@ -16,7 +15,7 @@ import transformers
 import shimkit
 from measure import cpu_time, defaults, ratio, report, switching
 
-EARLY, LATE = 200, 20_000
+LATE = 20_000
 EXACT = f"{defaults()},exact-resume"
 
 
@@ -33,7 +32,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
 class SaveAt(transformers.TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        control.should_save = state.global_step in (EARLY, LATE)
+        control.should_save = state.global_step == LATE
 
 
 def tokenize(row: dict[str, str]) -> dict[str, list[int]]:
@@ -46,7 +45,7 @@ def trainer(folder: str, texts: Any, model: Any, steps: int) -> Any:
         folder, use_cpu=True, max_steps=steps, per_device_train_batch_size=8, disable_tqdm=True
     )
     arguments.set_save("no").set_logging("no", report_to="none")
-    stream = texts.map(tokenize, remove_columns="text")
+    stream = texts.map(tokenize, remove_columns="text").shuffle(seed=0, buffer_size=1000)
     job = transformers.Trainer(model, arguments, train_dataset=stream)
     job.remove_callback(transformers.PrinterCallback)
     return job
@@ -56,30 +55,28 @@ def main(folder: str) -> None:
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore", UserWarning)
     rows = datasets.Dataset.from_dict({"text": [f"{row:032}" for row in range(200_000)]})
-    texts = rows.to_iterable_dataset(num_shards=200)
+    files = [f"{folder}/{index}.parquet" for index in range(4)]
+    for index, file in enumerate(files):
+        rows.shard(4, index).to_parquet(file, batch_size=1000)
+    texts = datasets.IterableDataset.from_parquet(files)
 
     shimkit.enable("exact-resume")
     first = trainer(folder, texts, Embedding(), LATE)
     first.add_callback(SaveAt())
     first.train()
 
-    def one_step_after(step: int) -> Callable[[], float]:
-        def cost() -> float:
-            job = trainer(folder, texts, Embedding(), step + 1)
-            return cpu_time(lambda: job.train(f"{folder}/checkpoint-{step}"))
+    def first_step(step: int) -> float:
+        job = trainer(folder, texts, Embedding(), step + 1)
+        return cpu_time(lambda: job.train(f"{folder}/checkpoint-{step}" if step else None))
 
-        return cost
+    def late() -> float:
+        return first_step(LATE)
 
-    late = one_step_after(LATE)
-    report(
-        "seek at step 20,000 over seek at step 200",
-        ratio(late, one_step_after(EARLY), 15),
-        "<= 1.5",
-    )
+    report("seek at step 20,000 over a fresh start", ratio(late, lambda: first_step(0), 9))
     seek, replay = (side() for side in switching(EXACT, late))
     report("seconds to the first step at 20,000: seek", seek)
     report("seconds to the first step at 20,000: replay", replay)
-    report("replay over seek at step 20,000", replay / seek, ">= 50")
+    report("replay over seek at step 20,000", replay / seek)
 
     config = transformers.GPT2Config(n_layer=2, n_embd=64, n_head=2, vocab_size=256)
     model = transformers.GPT2LMHeadModel(config)

@@ -6,7 +6,7 @@ from shimkit._core.registry import REGISTRY as _REGISTRY
 from shimkit.patches import CATALOGUE as _CATALOGUE
 
 __all__ = ["EmptyShardError", "ShimkitWarning", "disable", "enable", "lockstep", "status", "verify"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Every process of a job pays for this import, so the rest loads on first use, `typing` included.
 TYPE_CHECKING = False

@@ -7,17 +7,17 @@ from shimkit._core.registry import REGISTRY
 
 PAGE = Path(__file__).parents[1] / "docs/patches.md"
 START, END = "<!-- patch tables: start -->\n", "<!-- patch tables: end -->"
-HEADING = ["| Patch | Without it | Releases | Fixed upstream in |", "| --- | --- | --- | --- |"]
+HEADING = ["| Patch | Without it | Releases |", "|---|---|---|"]
 
 
 def row(patch: Patch) -> str:
     notes = ["opt-in"] * patch.opt_in + [f"in `{patch.group}`"] * bool(patch.group)
     notes += ["warns only"] * patch.warns_only
-    notes += [f"requires `{required}`" for required in patch.requires]
-    name = f"`{patch.id}`" + (f" ({', '.join(notes)})" if notes else "")
-    fixed = patch.window.fixed or "not fixed"
-    link = f"[{fixed}]({patch.upstream})" if patch.upstream else fixed
-    return f"| {name} | {patch.symptom} | {patch.window} | {link} |"
+    name = f"[`{patch.id}`]({patch.upstream})" if patch.upstream else f"`{patch.id}`"
+    name += f" ({', '.join(notes)})" if notes else ""
+    releases = str(patch.window).replace(" and later", "+")
+    fixed = f"; fixed in {patch.window.fixed}" if patch.window.fixed else ""
+    return f"| {name} | {patch.symptom} | {releases}{fixed} |"
 
 
 def tables() -> str:

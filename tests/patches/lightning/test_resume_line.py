@@ -1,7 +1,11 @@
 """The one line that says what a resume did with the data."""
 
+import sys
+
 import pytest
 
+from support.docs import ROOT
+from support.processes import run
 from support.resume import Job, the_resume_line
 from support.resume_lightning import train, train_with_fabric
 
@@ -35,8 +39,7 @@ def test_fabric(tmp_path):
 
 
 def test_the_readmes_example_prints_what_it_shows():
-    clean = {name: "" for name in os.environ if name.startswith("SHIMKIT_")}
-    printed = run(sys.executable, ROOT / "examples/kill_and_resume.py", env=clean, timeout=600)
+    printed = run(sys.executable, ROOT / "examples/kill_and_resume.py", timeout=600)
     shown = (ROOT / "README.md").read_text()
     assert len(lines := printed.stdout.splitlines()) == 2
     assert all(line in shown for line in lines)
