@@ -217,6 +217,12 @@ def share_tracker(loader: object, stand_in: object) -> None:
     _trackers[stand_in][0] = track(loader)
 
 
+def end_pass(loader: object) -> None:
+    """Count a pass that was cut short as over. A short resumed one would pass for a peek."""
+    if (known := _trackers.get(loader)) and (this := known[0].current):
+        this.has_ended = True
+
+
 def pass_of(batches: object) -> Pass | None:
     known = _passes.get(batches)
     return known[0][1] if known else None

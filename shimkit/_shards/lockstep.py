@@ -15,6 +15,7 @@ import wrapt
 from shimkit._core.patch import Upstream
 from shimkit._core.settings import is_strict, warn_once
 from shimkit._core.temporary import temporarily
+from shimkit._loaders.tracker import end_pass
 from shimkit._shards import collectives
 from shimkit._shards.loader_watch import NO_BATCH
 from shimkit._shards.message import name_ranks
@@ -111,10 +112,12 @@ def shortest_length(length: int | None, voter: str) -> int | None:
 
 
 def mark_finished(loader: Any) -> None:
-    """Make a torchdata loader's state say that its pass is over, as on the rank that ran out."""
-    iterator = getattr(getattr(loader, "_dataloader", loader), "_iterator", None)  # Under Fabric.
+    """Make a loader's state say that its pass is over, as on the rank that ran out."""
+    loader = getattr(loader, "_dataloader", loader)  # Under Fabric.
+    iterator = getattr(loader, "_iterator", None)
     if iterator is not None and hasattr(iterator, "_finished"):
         iterator._finished = True
+    end_pass(loader)
 
 
 def _vote_on_each(batches: Iterator[Any], loader: Any, voter: str) -> Iterator[Any]:

@@ -7,6 +7,7 @@ import random
 import time
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 import torch.distributed as dist
@@ -108,6 +109,22 @@ def test_a_state_from_after_a_cut_pass_starts_the_next_on_all_ranks():
         return whole, [int(batch) for batch in second]
 
     assert observe(job).results == [([0, 1], [0, 1])] * 2
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_the_pass_after_a_resumed_one_that_was_cut_is_whole(kind):
+    def job(rank):
+        def build():
+            rows = datasets.Dataset.from_dict({"i": range(4 if rank else 9)}).to_iterable_dataset()
+            loader = shimkit.lockstep(kind(rows))
+            return loader, rows if kind is DataLoader else loader
+
+        (first, saved), (second, loaded) = build(), build()
+        next(iter(first))
+        loaded.load_state_dict(saved.state_dict())
+        return [[int(batch["i"]) for batch in second] for _ in range(2)]
+
+    assert observe(job).results == [[[1, 2, 3], [0, 1, 2, 3]]] * 2
 
 
 def test_without_a_process_group_it_is_the_loader():

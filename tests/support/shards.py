@@ -49,17 +49,18 @@ class Dealt(torch.utils.data.IterableDataset):
     """A `datasets` stream of 4 shards over 2 ranks, with a filter that keeps two of the shards."""
 
     def __init__(self, rank, kept):
-        warnings.filterwarnings("ignore", "This stream is already split")  # Under accelerate.
-
         def rows(shards):
             yield from ({"shard": shard} for shard in shards for _ in range(2))
 
         stream = datasets.IterableDataset.from_generator(rows, gen_kwargs={"shards": [0, 1, 2, 3]})
-        self.stream = split_dataset_by_node(stream, rank, 2).filter(lambda r: r["shard"] in kept)
-        self.set_epoch = self.stream.set_epoch
+        stream = split_dataset_by_node(stream, rank, 2).filter(lambda r: r["shard"] in kept)
+        self.stream = lambda: stream  # Out of sight of accelerate-split-twice, which would undo it.
+
+    def set_epoch(self, epoch):
+        self.stream().set_epoch(epoch)
 
     def __iter__(self):
-        yield from (row(each["shard"]) for each in self.stream)
+        yield from (row(each["shard"]) for each in self.stream())
 
 
 def first_empty(kept):

@@ -207,7 +207,13 @@ def test_lockstep_keeps_a_resume_exact(habits, monkeypatch):
     monkeypatch.setattr(resume_accelerate, "dataset", shards.uneven_stream(oracle.ROWS))
     job = oracle.Job("shuffle", ranks=2, habits=habits)
     with switched(on=["exact-resume"]):
-        oracle.assert_resumes(resume_accelerate.train, job, weights=True, says=["Uneven shards"])
+        oracle.assert_resumes(
+            resume_accelerate.train,
+            job,
+            weights=True,
+            says=["Uneven shards"],
+            may_say=["so this pass is empty"],
+        )
 
 
 def emptied_until_a_restart(rank):
