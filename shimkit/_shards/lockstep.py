@@ -13,12 +13,14 @@ from weakref import WeakKeyDictionary
 import wrapt
 
 from shimkit._core.patch import Upstream
+from shimkit._core.registry import is_applied
 from shimkit._core.settings import is_strict, warn_once
 from shimkit._core.temporary import temporarily
 from shimkit._loaders.tracker import end_pass
 from shimkit._shards import collectives
 from shimkit._shards.loader_watch import NO_BATCH
 from shimkit._shards.message import name_ranks
+from shimkit._streams.used_states import forget_all
 
 _vote_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # By default group.
 
@@ -112,12 +114,14 @@ def shortest_length(length: int | None, voter: str) -> int | None:
 
 
 def mark_finished(loader: Any) -> None:
-    """Make a loader's state say that its pass is over, as on the rank that ran out."""
+    """Leave a loader as on the rank that ran out: its pass is over, and a loaded state used up."""
     loader = getattr(loader, "_dataloader", loader)  # Under Fabric.
     iterator = getattr(loader, "_iterator", None)
     if iterator is not None and hasattr(iterator, "_finished"):
         iterator._finished = True
     end_pass(loader)
+    if is_applied("datasets-resume-once"):
+        forget_all(getattr(loader, "dataset", loader))
 
 
 def _vote_on_each(batches: Iterator[Any], loader: Any, voter: str) -> Iterator[Any]:

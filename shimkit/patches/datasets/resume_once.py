@@ -2,9 +2,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shimkit._streams.pipeline import MODULE, TRACKER, State, since_oldest
-from shimkit._streams.readers import streams_in
-from shimkit._streams.side_table import SideTable
+from shimkit._streams.pipeline import MODULE, TRACKER, since_oldest
+from shimkit._streams.used_states import forget, forget_all, offers
 from shimkit.patching import Patch, Seen, Upstream
 
 PATCH = Patch(
@@ -19,21 +18,13 @@ PATCH = Patch(
 )
 
 
-class _Offer:
-    state: State | None = None  # The loaded state, once an iterator has been made from it.
-    used: State | None = None  # The state that was forgotten, until the next set_epoch().
-
-
-_offers = SideTable(_Offer)
-
-
 @PATCH.wraps(MODULE, "IterableDataset.__iter__")
 @PATCH.wraps(MODULE, "IterableDataset.iter")
 def use_state_once(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
     state = self._starting_state_dict
     if not state:
         return upstream(self, *args, **kwargs)
-    offer = _offers[self]
+    offer = offers[self]
     was_offered, offer.state = offer.state is state, state
     return _pass(self, lambda: upstream(self, *args, **kwargs), was_offered)
 
@@ -45,21 +36,14 @@ def _pass(dataset: Any, start: Callable[[], Iterator[Any]], was_offered: bool) -
     yield from rows
     # A loader resumed at the end of a pass drops its first iterator unread, and means this one as
     # the next pass.
-    if _forget(dataset, state) and was_offered and not first:
+    if forget(dataset, state) and was_offered and not first:
         yield from start()
-
-
-def _forget(dataset: Any, state: State | None) -> bool:
-    is_used = state and state is dataset._starting_state_dict and state["epoch"] <= dataset.epoch
-    if is_used:
-        _offers[dataset].used, dataset._starting_state_dict = state, None
-    return bool(is_used)
 
 
 @PATCH.wraps(MODULE, "IterableDataset.set_epoch")
 def go_back_to_the_state(upstream: Upstream, self: Any, epoch: int) -> Any:
     """The pass before was not that epoch, then. It may have counted the rows that are left."""
-    offer = _offers[self]
+    offer = offers[self]
     state, offer.used = offer.used, None
     if state and state["epoch"] == epoch and not self._starting_state_dict:
         self._starting_state_dict, offer.state = state, None
@@ -72,8 +56,7 @@ def forget_what_a_worker_used(upstream: Upstream, self: Any) -> Any:
     try:
         return upstream(self)
     except StopIteration:
-        for stream in streams_in(self._dataset):
-            _forget(stream, stream._starting_state_dict)
+        forget_all(self._dataset)
         raise
 
 
