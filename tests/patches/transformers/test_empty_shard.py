@@ -450,7 +450,8 @@ def test_even_epochs_leaves_even_shards_and_a_peeking_callback_alone(kind):
 @pytest.mark.parametrize("seeks", [False, True])
 def test_even_epochs_keeps_a_resume_exact(seeks, monkeypatch):
     monkeypatch.setattr(resume_transformers, "dataset", shards.uneven_stream(oracle.ROWS))
-    job = oracle.Job("shuffle", ranks=2, accumulation=1 if seeks else 2)
+    # Without shimkit, rank 0 reads on into the rest of its shard.
+    job = oracle.Job("shuffle", ranks=2, accumulation=1 if seeks else 2, habits=("is-mended",))
     says = ["Uneven shards"]
     with switched(on=[EVEN, "exact-resume"] if seeks else [EVEN]):
         oracle.assert_resumes(resume_transformers.train, job, weights=seeks, says=says)
