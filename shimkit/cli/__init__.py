@@ -54,6 +54,10 @@ def _dispatch(words: list[str]) -> int:
         from shimkit.cli import explain
 
         return explain.main(arguments.id)
+    if arguments.command == "inspect":
+        from shimkit.cli import inspect
+
+        return inspect.main(arguments.path, as_json=arguments.json)
     if arguments.command == "verify":
         from shimkit.cli import verify
 
@@ -88,7 +92,9 @@ def _parser() -> argparse.ArgumentParser:
     for name, summary in _VERIFY_OPTIONS.items():
         flag = f"--{name.replace('_', '-')}"
         verifying.add_argument(flag, type=int, default=argparse.SUPPRESS, metavar="N", help=summary)
-    for each in (showing, checking, verifying):
+    inspecting = command("inspect", "say whether a resume from a checkpoint would be exact")
+    inspecting.add_argument("path", metavar="PATH", help="a checkpoint, or a run's output folder")
+    for each in (showing, checking, verifying, inspecting):
         each.add_argument("--json", action="store_true", help="print a JSON list")
     command("explain", "describe one patch").add_argument("id", metavar="ID")
     running = command("run", "run a command with shimkit armed in every Python below it")

@@ -25,6 +25,7 @@ LAYERS = [
     "patching",
     "patches",
     "_verify",
+    "_inspect",
     "",
     "cli",
     "__main__",
@@ -104,7 +105,9 @@ def test_loading_every_patch_loads_no_rig_and_no_library():
     code = "import shimkit, sys; shimkit.status(); print(*sys.modules)"
     loaded = run(sys.executable, "-c", code).stdout.split()
     assert "shimkit.patches.verl.zero_loss" in loaded
-    assert [name for name in loaded if re.match(r"shimkit\.(_rigs|_verify|cli)", name)] == []
+    assert [
+        name for name in loaded if re.match(r"shimkit\.(_rigs|_verify|_inspect|cli)", name)
+    ] == []
     assert not {*NAMES, "torch", "numpy"} & set(loaded)
 
 

@@ -1,0 +1,1 @@
+"""Says what a resume from a checkpoint would do, from its files alone."""
