@@ -11,6 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from support import engines, resume_accelerate, resume_lightning, resume_transformers
 from support.another_layout import steps_in
+from support.inspection import assert_verdicts, inspect
 from support.resume import Job, Launch, assert_resumes, start
 
 # Small buckets, or each rank allocates gigabytes.
@@ -127,3 +128,24 @@ def test_data_parallel_ranks_become_one_tensor_parallel_group(engines_in_turn, t
     assert peers[0].batches == peers[1].batches
     peers.pop()
     assert (steps_in(rest), said) == ({n: v for n, v in steps_in(whole).items() if n >= 5}, [])
+
+
+@pytest.mark.parametrize(
+    ("train", "job", "kind"),
+    [
+        (with_lightning, on("fsdp2"), "Lightning"),
+        (with_lightning, on("zero-3"), "Lightning"),
+        (with_fabric, on("fsdp2"), "Fabric"),
+        (with_fabric, on("zero-2"), "Fabric"),
+        (with_accelerate, on("zero-2"), "accelerate"),
+        (with_transformers, on("zero-3"), "Trainer"),
+    ],
+    ids=lambda value: getattr(value, "__name__", None) or str(value),
+)
+def test_inspect_reads_a_sharded_checkpoint(train, job, kind, tmp_path):
+    (record,) = assert_verdicts(train, job, tmp_path, {5: "exact"})
+    assert record["kind"] == kind
+    assert [(each["rank"], each["rows"]) for each in record["positions"]] == [(0, 10), (1, 10)]
+    folder = tmp_path / "checkpoint-5"
+    os.truncate(max([*folder.glob("*.distcp"), *folder.glob("*/*_optim_states.pt")]), 100)
+    assert inspect(folder)["verdict"] == "fails"

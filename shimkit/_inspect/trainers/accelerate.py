@@ -9,7 +9,8 @@ from shimkit._inspect import inert, loaders, sharded
 from shimkit._inspect.checkpoint import FROM_NOW_ON, Checkpoint, Verdict, load_if_sound
 from shimkit._inspect.trainers import states
 from shimkit._loaders import torchdata_state
-from shimkit._loaders.position import KEY, Entry
+from shimkit._loaders.formats import UNSTAMPED
+from shimkit._loaders.position import KEY, Entry, positions_in
 from shimkit.patches.accelerate._adapter import is_same_save, rank_file, ranks_with_files
 
 _RANDOM, _STATES, _OURS = "random_states_*.pkl", "dl_state_dict*.bin", "shimkit_loader_*.bin"
@@ -57,7 +58,9 @@ def _read_stateful(checkpoint: Checkpoint, file: Path, index: int, ranks: int) -
         return
     loaders.judge_own_states(checkpoint, {0 if ranks == 1 else None: state}, name)
     loaders.judge_order(checkpoint, state)
-    if ranks > 1 and not state[torchdata_state.FINISHED]:
+    # A rank that is sent its batches counts none, and keeps saying that the last pass has ended.
+    has_ended = state[torchdata_state.FINISHED] and torchdata_state.batches_in(state) > 0
+    if ranks > 1 and not has_ended:
         checkpoint.findings = [each for each in checkpoint.findings if each.check != "position"]
         checkpoint.find(
             "position",
@@ -85,8 +88,13 @@ def _with_all_ranks(checkpoint: Checkpoint, main: Entry, index: int) -> Entry:
     whole = main.copy()
     for rank in ranks_with_files(checkpoint.path, index):
         saved = load_if_sound(Path(rank_file(checkpoint.path, index, rank)))
-        if (entry := loaders.entry_of(checkpoint, saved)) and is_same_save(entry, main):
+        if not (entry := loaders.entry_of(checkpoint, saved)):
+            continue
+        if is_same_save(entry, main):
             whole["positions"] = entry["positions"] | whole["positions"]
+        elif entry["stamp"] == UNSTAMPED and not positions_in(entry)[0].rows:
+            # Format 1 does not say that rank 0 read for all, but then the others count no row.
+            whole["layout"] = main["layout"] | {"split": "dispatch"}
     return whole
 
 

@@ -51,7 +51,10 @@ def read_trainers(
     loop = content["loops"]["fit_loop"]
     saved, batches = loop["state_dict"], loop["epoch_loop.batch_progress"]
     epochs, trained = loop["epoch_progress"]["total"], batches["current"]["processed"]
-    has_ended = batches["is_last_batch"] or not trained or epochs["ready"] > epochs["started"]
+    begun = batches["current"]["ready"]
+    has_ended = (batches["is_last_batch"] and begun == trained) or epochs["ready"] > epochs[
+        "started"
+    ]
     for index, plain in saved.get(KEY, {}).items():
         loaders.judge_entry(checkpoint, loaders.open_entry(checkpoint, plain), f"loader {index}")
     for index, state in enumerate(saved.get("combined_loader", [])):
@@ -61,7 +64,7 @@ def read_trainers(
             checkpoint.find("position", Verdict.UNPROVEN, text)
         elif entry := loaders.entry_of(checkpoint, state):
             loaders.judge_entry(checkpoint, entry, name)
-        elif has_ended:
+        elif has_ended or (not begun and torchdata_state.batches_in(state) > 1):  # The last pass's.
             loaders.list_states(checkpoint, {0: state | {torchdata_state.FINISHED: True}}, name)
         else:
             loaders.judge_own_states(checkpoint, {0: state}, name)
@@ -74,7 +77,7 @@ def read_trainers(
     ]
     if any(each.check == "position" for each in checkpoint.findings):
         return
-    if has_ended:
+    if has_ended or not trained:
         checkpoint.find("position", Verdict.EXACT, "it was saved between two epochs.")
     elif elsewhere := states.states_in({k: v for k, v in content.items() if k != "loops"}):
         states.read(checkpoint, elsewhere, ranks)

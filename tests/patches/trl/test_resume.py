@@ -3,6 +3,7 @@
 import pytest
 
 import shimkit
+from support.inspection import assert_verdicts
 from support.resume import Job, assert_resumes, assert_survives_kills
 from support.resume_trl import train_dpo, train_grpo, train_sft
 from support.trl_trainers import RELEASE
@@ -28,3 +29,7 @@ def test_grpo_has_the_same_prompts_and_weights_with_exact_resume():
 def test_a_killed_job(tmp_path):
     shimkit.enable("exact-resume")
     assert_survives_kills(train_sft, Job("shuffle", ranks=2, dispatch=True), tmp_path)
+
+
+def test_inspect_reads_its_checkpoint(tmp_path):
+    assert_verdicts(train_sft, Job(accumulation=4), tmp_path, {2: "exact"})

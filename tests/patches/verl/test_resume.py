@@ -7,6 +7,7 @@ from torchdata.stateful_dataloader.sampler import RandomSampler
 from verl.trainer import sft_trainer_ray
 
 from shimkit._rigs.verl_jobs import load_into_ppo, sft
+from support.inspection import inspect
 from support.padding import on_ranks, same_with_and_without
 from support.patches import switched
 from support.verl_losses import RELEASE
@@ -113,3 +114,21 @@ def test_ppo_goes_on_with_its_samplers_order(step):
     assert len({row for batch in rest[-3:] for row in batch}) == 12
     if step == 2 or RELEASE.release < (0, 8):  # Later releases drop the state at an epoch's end.
         assert rest == [batch for batch, _ in whole[step:]]
+
+
+def test_inspect_says_what_a_resume_does(tmp_path):
+    on_ranks(lambda _: sft(ROWS, str(tmp_path), batch_size=4))
+    record = inspect(tmp_path / "global_step_2")
+    assert (record["verdict"], record["step"]) == ("exact", 2)
+    assert [(each["rank"], each["rows"]) for each in record["positions"]] == [(0, 4), (1, 4)]
+
+    for file in (tmp_path / "global_step_2").iterdir():
+        file.unlink()
+    assert inspect(tmp_path / "global_step_2")["verdict"] == "starts over"
+
+    def first_steps(_):
+        return resumed(tmp_path, 2, batch_size=4)[0], sft(ROWS, "whole", batch_size=4)[0]
+
+    assert all(again == first for again, first in on_ranks(first_steps))
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("4")
+    assert "may not have finished" in inspect(tmp_path / "global_step_5")["said"]
