@@ -10,6 +10,7 @@ import statistics
 import sys
 import tempfile
 import types
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ FILES, ROWS_PER_FILE, ROWS_PER_GROUP = 4, 100_000, 1000
 POSITION = FILES * ROWS_PER_FILE * 95 // 100
 WORDS = [f"w{number:04}" for number in range(5000)]
 WORDS_PER_ROW = 167
+LONG_ENOUGH = 10  # A cold start of so many seconds is timed once, and any other three times.
 
 TOKENIZER = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(WORDS)}))
 TOKENIZER.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -67,7 +69,9 @@ def cold_resume_replay(build: Build) -> tuple[float, float, float]:
     rows = iter(stream)
     replay = cpu_time(lambda: next(itertools.islice(rows, POSITION, POSITION), None))
     state, due = stream.state_dict(), next(rows)["i"]
-    rounds = [(first_row(build), first_row(build, state)) for _ in range(3)]
+    rounds = [(first_row(build), first_row(build, state))]
+    if rounds[0][0][0] < LONG_ENOUGH:
+        rounds += [(first_row(build), first_row(build, state)) for _ in range(2)]
     if any(number != due for _, (_, number) in rounds):
         raise RuntimeError("the resume began with the wrong row")
     cold, resume = (statistics.median(each[side][0] for each in rounds) for side in (0, 1))
@@ -81,6 +85,7 @@ def mosaic_resumes(paths: list[str], folder: Path) -> Callable[[int], float] | N
     sys.modules["streaming.vision"] = types.ModuleType("vision")  # It alone needs torchvision.
     import streaming
 
+    warnings.filterwarnings("ignore", "Shuffle block size")
     with streaming.MDSWriter(out=str(folder), columns={"i": "int", "text": "str"}) as writer:
         for path in paths:
             for row in pyarrow.parquet.read_table(path).to_pylist():
