@@ -145,7 +145,7 @@ class SamplerSource(_Repeating):
                 drawn = iter(sampler)
                 first = list(itertools.islice(drawn, 1))
                 drawn = itertools.chain(first, drawn)
-                if skip := self._batches_to_skip(this, first):
+                if name != "sampler" and (skip := self._batches_to_skip(this, first)):
                     discard(drawn, skip)
                     this.skipped = skip
             yield from drawn
