@@ -86,6 +86,7 @@ class Run:
     # In the resumed epoch, the loop may count more batches than it has skipped.
     uncounted: tuple[int, int] = (0, 0)  # That epoch, and the difference.
     has_finished_an_epoch: bool = False
+    has_accumulated: bool = False
     entry_to_save: Entry | None = None
     # After a change of layout, the step counter no longer tells the epoch.
     is_recounted: bool = False

@@ -86,6 +86,14 @@ def skip_the_consumed_rows(upstream: Upstream, dataloader: Any, num_batches: int
     return rest
 
 
+@PATCH.wraps(CALLBACKS, "CallbackHandler.on_substep_end")
+def note_a_batch_without_a_step(upstream: Upstream, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """On older releases, a step can span the end of an epoch."""
+    if run := run_of(self):
+        run.has_accumulated = True
+    return upstream(self, *args, **kwargs)
+
+
 @PATCH.wraps(CALLBACKS, "CallbackHandler.on_epoch_end", outside=("transformers-empty-shard",))
 def go_on_to_the_next_epoch(
     upstream: Upstream, self: Any, args: Any, state: Any, control: Any, **kwargs: Any
@@ -94,7 +102,8 @@ def go_on_to_the_next_epoch(
     is_resumed = run and (run.rest or (run.resumed_loader is not None and _saved_place(run)))
     if run and is_resumed and not run.has_finished_an_epoch:
         run.has_finished_an_epoch = True
-        if state.global_step == run.saved_state["global_step"]:  # It was saved at its end.
+        was_saved_at_its_end = state.global_step == run.saved_state["global_step"]
+        if was_saved_at_its_end and not run.has_accumulated:
             # Older releases take this for the end of the data, and wait for a batch to load this.
             control.should_training_stop = False
             run.trainer._load_rng_state(run.checkpoint)
