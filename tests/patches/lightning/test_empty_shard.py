@@ -15,6 +15,7 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from shimkit._loaders.position import KEY
 from shimkit._rigs.ranks import results_of, run_ranks
 from shimkit._shards.verdict import SPIN_PASSES
 from support import resume as oracle
@@ -469,10 +470,16 @@ def test_a_loader_from_accelerate_inside_gives_one_report():
 
 
 def test_a_healthy_run_is_bit_identical():
+    def upstreams_part(state):
+        """The resume patches' entry names the launch, and the patches in force."""
+        if not isinstance(state, dict):
+            return state
+        return {key: upstreams_part(value) for key, value in state.items() if key != KEY}
+
     def job(rank):
         trainer = fitted(stream(5), accumulate_grad_batches=2)
         state = pickle.loads(pickle.dumps(copy.deepcopy(trainer.fit_loop.state_dict())))
-        return shards.fingerprint(trainer.model), state, sorted(vars(trainer))
+        return shards.fingerprint(trainer.model), upstreams_part(state), sorted(vars(trainer))
 
     shards.assert_same_when_unguarded(job)
     with switched(on=[EVEN]):
@@ -489,5 +496,6 @@ def test_a_healthy_run_is_bit_identical():
 )
 def test_even_epochs_keeps_a_resume_exact(job, monkeypatch):
     monkeypatch.setattr(resume_lightning, "dataset", shards.uneven_stream(oracle.ROWS // 2))
+    job = job.but(habits=(*job.habits, "is-mended"))  # Without shimkit, rank 0 reads on.
     with switched(on=[EVEN, "exact-resume"]):
         oracle.assert_resumes(resume_lightning.train, job, weights=True, says=["Uneven shards"])
