@@ -88,20 +88,22 @@ class _Files:
                 os.remove(own_file)
 
     def set(self, key: str, text: str) -> None:
-        with self._open(key, "ab") as file:
-            file.truncate(0)
+        # Never emptied first: ext4 would then write it to disk on closing, which takes 1 ms.
+        with self._open(key, os.O_CREAT) as file:
             file.write(text.encode())
+            file.truncate()
 
     def compare_set(self, key: str, expected: str, blank: str) -> bytes:
-        with contextlib.suppress(FileNotFoundError), self._open(key, "r+b") as file:
+        with contextlib.suppress(FileNotFoundError), self._open(key) as file:
             return file.read()
         return blank.encode()
 
     @contextlib.contextmanager
-    def _open(self, key: str, mode: str) -> Iterator[IO[bytes]]:
+    def _open(self, key: str, flags: int = 0) -> Iterator[IO[bytes]]:
         import fcntl
 
-        with open(self._prefix + key, mode, buffering=0) as file:
+        descriptor = os.open(self._prefix + key, os.O_RDWR | flags, 0o666)
+        with open(descriptor, "r+b", buffering=0) as file:
             fcntl.lockf(file, fcntl.LOCK_EX)  # A loader's forked worker would inherit an `flock`.
             yield file
 

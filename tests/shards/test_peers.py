@@ -202,7 +202,7 @@ def test_a_store_that_has_gone_is_tried_once():
 def test_a_worker_that_is_forked_during_a_post_does_not_keep_the_notes_lock():
     files = _Files("store.", 0)
     worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[30])
-    with files._open("note", "ab"):
+    with files._open("note", os.O_CREAT):
         worker.start()
     files.set("note", "the next")
     assert worker.is_alive()
