@@ -53,7 +53,9 @@ class Inert(dict[Any, Any]):
         self.extend([item])
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(pickle._Unpickler):
+    """The one written in Python. In C, one wrong bit in an index makes a table of gigabytes."""
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return collections.OrderedDict
