@@ -55,19 +55,20 @@ def verify(
     max_rows: int = 50_000,
     timeout: int = 120,
     seed: int = 0,
+    resume_ranks: "int | None" = None,
 ) -> "Report":
     """Check your own pipeline: that it repeats, resumes, and gives each row to one rank.
 
     `build(rank, world_size)` returns that rank's stream; one without parameters is split for you.
     The ranks are simulated. At most `max_rows` rows of the stream are read, each batch within
-    `timeout` seconds, and `seed` picks where it is stopped. The report prints well:
-    `assert report.ok, report`.
+    `timeout` seconds, and `seed` picks where it is stopped. It is also resumed on `resume_ranks`,
+    by default half of several ranks. The report prints well: `assert report.ok, report`.
     """
     from shimkit._verify.errors import without_our_frames
     from shimkit._verify.verification import verify
 
     try:
-        return verify(build, ranks, workers, batch_size, max_rows, timeout, seed)
+        return verify(build, ranks, workers, batch_size, max_rows, timeout, seed, resume_ranks)
     except Exception as error:
         error.__traceback__ = without_our_frames(error.__traceback__)
         raise

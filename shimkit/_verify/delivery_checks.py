@@ -125,8 +125,8 @@ def complete(readings: Readings) -> Finding:
         return Finding(
             False,
             f"{text} The ranks deliver {difference.unknown.total():,} that build(0, 1) does not.",
-            "A step that packs, numbers or augments rows, or a take() or skip(), gives other rows "
-            "after a split: verify the stream up to that step.",
+            "A take() or skip() gives other rows after a split, and so does a shuffle before one: "
+            "verify the stream up to that step.",
         )
     return Finding(
         False,

@@ -8,7 +8,8 @@ from typing import Any
 from shimkit._streams.shared_seeds import as_another_rank
 from shimkit._verify import kinds
 from shimkit._verify.errors import CannotVerifyError
-from shimkit._verify.reader import Reader, passes_batches_on
+from shimkit._verify.inner_steps import Tap, open_tap
+from shimkit._verify.reader import Reader, as_loader, passes_batches_on
 
 
 class Pipeline:
@@ -20,6 +21,7 @@ class Pipeline:
         self.ranks = ranks
         self._build = build
         self._takes_rank = _takes_rank(build)
+        self._tap: Tap | None = None
         self._workers = workers
         self._batch_size = batch_size
         one, other = self._call(0, ranks), self._call(0, ranks)
@@ -28,7 +30,19 @@ class Pipeline:
         loader = kinds.inner_loader(one)
         self.drops_last = bool(getattr(loader, "drop_last", False))
         self.pads_ranks = any(map(kinds.is_distributed_sampler, kinds.parts_of(one)))
+        self.sample = one  # To look at, and never to read.
         self.shows_rows = loader is None or passes_batches_on(self._stream(0, 1), timeout)
+
+    def at(self, tap: Tap) -> "Pipeline":
+        """Return the part of the pipeline up to `tap`, read by as many workers."""
+        part, loader = copy.copy(self), kinds.inner_loader(self.sample)
+        part._tap, part.drops_last, part.pads_ranks = tap, False, False
+        part._workers = self._workers if loader is None else loader.num_workers
+        return part
+
+    def open_loader(self, rank: int, ranks: int) -> Any:
+        """Return a rank's stream as a trainer would have it, or None if no loader can read it."""
+        return as_loader(self._stream(rank, ranks), self._workers, self._batch_size)
 
     def open(self, rank: int) -> Reader:
         stream = self._stream(rank, self.ranks)
@@ -50,8 +64,12 @@ class Pipeline:
     def _call(self, rank: int, world_size: int) -> Any:
         return self._build(rank, world_size) if self._takes_rank else self._build()
 
-    @as_another_rank()
     def _stream(self, rank: int, world_size: int) -> Any:
+        stream = self._whole_stream(rank, world_size)
+        return stream if self._tap is None else open_tap(stream, self._tap)
+
+    @as_another_rank()
+    def _whole_stream(self, rank: int, world_size: int) -> Any:
         stream = self._call(rank, world_size)
         kind = type(stream).__name__
         if isinstance(stream, Mapping):

@@ -15,7 +15,8 @@ from shimkit._verify.deadline import NoRowInTime, deadline
 from shimkit._verify.digests import digest
 from shimkit._verify.errors import CannotVerifyError
 
-_MANY_WORKERS = "This DataLoader will create"
+# The job's machine is larger than this one, and torchdata calls what torch has deprecated.
+IDLE_WARNINGS = "This DataLoader will create|'set_vital'"
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,8 @@ class Reader:
         source = self._source
         if not isinstance(source, Iterable):  # Python would index it on past its length.
             source = map(source.__getitem__, range(len(source)))
-        with warnings.catch_warnings():  # The job's machine is larger than this one.
-            warnings.filterwarnings("ignore", _MANY_WORKERS)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", IDLE_WARNINGS)
             items = iter(source)
         if self._gives_batches:
             yield from items
@@ -90,6 +91,16 @@ def passes_batches_on(wrapper: Any, timeout: int) -> bool:
     except (Exception, NoRowInTime):  # noqa: BLE001 - a fault of its own will come again
         return False
     return isinstance(first, Batch)
+
+
+def as_loader(stream: Any, workers: int, batch_size: int) -> Any:
+    """Return torch's or torchdata's own loader over `stream`, with batches of digests, or None."""
+    if kinds.is_torch_dataset(stream) or kinds.is_from_datasets(stream):
+        stream = _loader(stream, workers, batch_size)
+    if kinds.inner_loader(stream) is not stream:
+        return None
+    _digest_before_collation(stream)
+    return stream
 
 
 def _digest_before_collation(loader: Any) -> None:
@@ -113,9 +124,9 @@ def _loader(stream: Any, workers: int, batch_size: int) -> Any:
             f"workers need a torch or datasets dataset, and not a {type(stream).__name__}"
         )
     # A forked worker needs no pickled copy of the user's lambdas.
-    method = "fork" if "fork" in multiprocessing.get_all_start_methods() else None
+    method = "fork" if "fork" in multiprocessing.get_all_start_methods() and workers else None
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", f"{_MANY_WORKERS}|'set_vital'")
+        warnings.filterwarnings("ignore", IDLE_WARNINGS)
         return StatefulDataLoader(
             stream, batch_size=batch_size, num_workers=workers, multiprocessing_context=method
         )

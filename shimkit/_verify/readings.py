@@ -1,12 +1,14 @@
 """The uninterrupted readings that the checks judge, each made once and within the row budget."""
 
+import copy
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from shimkit._verify.deadline import NoRowInTime, deadline
 from shimkit._verify.errors import CannotVerifyError
+from shimkit._verify.inner_steps import Tap
 from shimkit._verify.pipeline import Pipeline
 from shimkit._verify.progress import Progress
 from shimkit._verify.reader import Batch, Reader, rows_of
@@ -23,12 +25,31 @@ class Reading:
         return rows_of(self.batches)
 
 
+def _joined(readings: Sequence[Reading]) -> Reading:
+    batches = [batch for reading in readings for batch in reading.batches]
+    return Reading(batches, is_whole=all(reading.is_whole for reading in readings))
+
+
 class Readings:
     def __init__(self, pipeline: Pipeline, max_rows: int, timeout: int, progress: Progress) -> None:
         self.pipeline = pipeline
         self.max_rows = max_rows
         self.timeout = timeout
         self._progress = progress
+        self._parts: dict[Tap, Readings] = {}
+
+    def at(self, taps: list[Tap]) -> "Readings":
+        """Return the readings of places inside the pipeline, one after another."""
+        for tap in taps:
+            part = Readings(self.pipeline.at(tap), self.max_rows, self.timeout, self._progress)
+            self._parts.setdefault(tap, part)
+        first, *others = parts = [self._parts[tap] for tap in taps]
+        if not others:
+            return first
+        joined = copy.copy(first)
+        joined.unsplit = _joined([part.unsplit for part in parts])
+        joined.by_rank = list(map(_joined, zip(*(part.by_rank for part in parts), strict=True)))
+        return joined
 
     @functools.cached_property
     def unsplit(self) -> Reading:

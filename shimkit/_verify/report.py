@@ -32,8 +32,9 @@ class RankSize(NamedTuple):
 class Report:
     """`ok` is True if every check has passed, False if one has failed, and otherwise None."""
 
-    def __init__(self, checks: list[Check], sizes: list[RankSize]) -> None:
+    def __init__(self, checks: list[Check], sizes: list[RankSize], note: str = "") -> None:
         self.checks = checks
+        self._note = note
         self._sizes = sizes
 
     @property
@@ -45,7 +46,9 @@ class Report:
         return bool(self.ok)
 
     def __repr__(self) -> str:
-        return "\n".join([*map(_paragraph, self.checks), "", *self._table(), "", self._count()])
+        note = [textwrap.fill(self._note, 79, break_on_hyphens=False), ""] if self._note else []
+        checks = map(_paragraph, self.checks)
+        return "\n".join([*checks, "", *self._table(), "", *note, self._count()])
 
     def _table(self) -> list[str]:
         """Neighbouring ranks of one size share a line, so that a large job still fits a screen."""

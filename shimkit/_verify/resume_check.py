@@ -40,7 +40,7 @@ def resume(readings: Readings, seed: int) -> Finding:
         except NoRowInTime:
             fault = f"a resume gave no row for {readings.timeout} s"
         except Exception as error:  # noqa: BLE001 - a resume that raises has failed
-            return Finding(False, f"a resume raises {_with_place(error)} ({_where(scenario)}).")
+            return Finding(False, f"a resume raises {with_place(error)} ({_where(scenario)}).")
         if fault:
             return Finding(False, f"{fault} ({_where(scenario)}).", _REMEDY)
         resumes += len(scenario.stops)
@@ -145,7 +145,7 @@ def _fault_in(scenario: _Scenario, pieces: list[list[Batch]]) -> str:
     return f"a resume changes the order of {moved:,} of {count(len(expected), 'row')}"
 
 
-def _with_place(error: Exception) -> str:
+def with_place(error: Exception) -> str:
     message = describe(error).strip().rpartition("\n")[2]  # A worker's holds its whole traceback.
     frames = traceback.extract_tb(without_our_frames(error.__traceback__))
     return message + "".join(f" at {each.filename}:{each.lineno}" for each in frames[-1:])

@@ -13,6 +13,7 @@ _VERIFY_OPTIONS = {
     "ranks": "ranks to simulate (default: 1)",
     "workers": "DataLoader workers on each rank (default: 0)",
     "batch_size": "rows in a batch (default: 1)",
+    "resume_ranks": "ranks on which to resume it too (default: half of several)",
     "max_rows": "the row budget (default: 50000)",
     "timeout": "seconds to wait for any one batch (default: 120)",
     "seed": "picks where the stream is stopped (default: 0)",

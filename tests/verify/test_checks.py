@@ -50,7 +50,7 @@ class Numbers:
 
 
 def results(report):
-    assert [check.check for check in report.checks] == CHECKS
+    assert [check.check for check in report.checks] in (CHECKS, [*CHECKS, "rescale"])
     return {check.check: check.ok for check in report.checks}
 
 
@@ -115,7 +115,7 @@ def test_a_sound_pipeline_passes(name):
     build, options = SOUND[name]
     report = shimkit.verify(build, **options)
     assert report.ok is True, report
-    assert str(report).endswith("5 passed, 0 failed, 0 unproven")
+    assert str(report).endswith(f"{len(report.checks)} passed, 0 failed, 0 unproven")
     assert "in two epochs" in report.checks[1].detail
     assert len(list(SHARED)) == 40
 
@@ -291,7 +291,8 @@ def test_the_budget_leaves_everything_unproven_and_nothing_passed():
     assert results(report) == dict.fromkeys(CHECKS)
     assert report.ok is None
     assert all("budget" in check.detail for check in report.checks)
-    assert str(report).endswith("100       100  and more\n\n0 passed, 0 failed, 5 unproven")
+    assert "100       100  and more\n" in str(report)
+    assert str(report).endswith("0 passed, 0 failed, 5 unproven")
 
 
 def test_a_stream_of_just_the_budget_is_proven():
@@ -372,6 +373,7 @@ def test_digests_follow_the_contents_alone():
         (lambda: [(each for each in ())], {}, "holds a generator"),
         (lambda rows=(row for row in itertools.count()): rows, {}, "a new stream for each call"),  # noqa: B008
         (table, {"ranks": 0}, "ranks must be a whole number from 1 up"),
+        (table, {"ranks": 2, "resume_ranks": 2}, "another number than 2"),
     ],
 )
 def test_bad_input_names_its_cause(build, options, says):
