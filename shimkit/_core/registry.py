@@ -22,7 +22,8 @@ class Library:
     only a pack knows. `packages` lists the import names, where there are several. `version_file`,
     relative to the package, is for a library whose `__version__` is set late or copied from
     metadata that may describe another copy. `state_changes` lists the releases that cannot resume
-    every state that the releases before them saved.
+    every state that the releases before them saved. `not_covered` names, by topic, the common uses
+    that stay faulty with every patch on.
     """
 
     def __init__(
@@ -32,12 +33,14 @@ class Library:
         packages: "tuple[str, ...]" = (),
         version_file: str = "",
         state_changes: "tuple[str, ...]" = (),
+        not_covered: "dict[str, str] | None" = None,
     ) -> None:
         self.name = name
         self.tested = tested
         self.packages = packages or (name,)
         self.version_file = version_file
         self.state_changes = state_changes
+        self.not_covered = not_covered or {}
 
 
 class Catalogue:

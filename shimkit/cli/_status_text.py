@@ -43,6 +43,8 @@ def paragraphs(found: list[Record], *, show_all: bool) -> Iterator[str]:
         yield fill(", ".join(_heading(library, present) for library in libraries), "Installed: ")
         unloaded = [record for record in present if record.id not in patches]
         yield "\n".join(_summary(rows, is_complete=not unloaded))
+        if any(row.record.state in IN_FORCE for row in rows):
+            yield "This holds for a job that imports shimkit, or is started with `shimkit run`."
     if failed := [record for record in present if record.state == "failed"]:
         yield "\n".join(_failures(failed))
     if show_all:
@@ -71,6 +73,10 @@ def _summary(rows: list[_Row], *, is_complete: bool) -> Iterator[str]:
         verdict, detail = _protection(own, is_complete=is_complete)
         lead = f"{title:<{len(_INDENT)}}"
         yield fill(verdict + detail, lead).replace(verdict, paint(verdict), 1)
+        if "protected" in verdict and verdict != "not protected":
+            for library in dict.fromkeys(row.patch.library for row in own):
+                if use := library.not_covered.get(topic):
+                    yield fill(f"not in {library.name}: {use}", _INDENT)
         if opt_in := [row.patch for row in own if row.record.state == "opt-in"]:
             switch, added = _switch_for(opt_in)
             yield fill(f"SHIMKIT_ENABLE={switch} would add {_count(added, 'patch')}", _INDENT)
@@ -81,28 +87,45 @@ def _protection(rows: list[_Row], *, is_complete: bool) -> tuple[str, str]:
     warnings = sum(patch.warns_only for patch in in_force)
     cures = len(in_force) - warnings
     gaps = {
-        "failed": sum(row.record.state == "failed" for row in rows),
-        "switched off": sum(row.record.state == "disabled" for row in rows),
-        "not for this release": sum(MAY_BE_THERE in row.record.reason for row in rows),
+        "failed": [row for row in rows if row.record.state == "failed"],
+        "switched off": [row for row in rows if row.record.state == "disabled"],
+        "not for this release": list(filter(_is_uncovered, rows)),
     }
+    untested = [row for row in rows if row.record.state in IN_FORCE and _is_untested(row)]
     warn = (
         f"{_count(warnings, 'more patch' if cures else 'patch')} only warn{'s' * (warnings == 1)}"
     )
     notes = [warn] if warnings else []
-    notes += [f"{number} {gap}" for gap, number in gaps.items() if number]
+    notes += [f"{len(some)} {gap} ({_libraries(some)})" for gap, some in gaps.items() if some]
+    notes += [f"{len(untested)} untested on this release ({_libraries(untested)})"] * bool(untested)
     notes += ["some patches could not be loaded"] * (not is_complete)
     detail = "".join(f"; {note}" for note in notes)
     has_gaps = any(gaps.values()) or not is_complete
     if cures:
-        return (
-            "partly protected" if has_gaps else "protected",
-            f" by {_count(cures, 'patch')}{detail}",
+        verdict = (
+            "partly protected" if has_gaps else "perhaps protected" if untested else "protected"
         )
+        return verdict, f" by {_count(cures, 'patch')}{detail}"
     if has_gaps:
         return "not protected", detail
     if warnings or any(row.record.state == "opt-in" for row in rows):
         return "no default cure applies", detail
     return "no known fault", " in what is installed"
+
+
+def _is_uncovered(row: _Row) -> bool:
+    """What needs a library that is absent, such as its kind of loader, cannot go wrong."""
+    return MAY_BE_THERE in row.record.reason and "which is not-installed" not in row.record.reason
+
+
+def _is_untested(row: _Row) -> bool:
+    """Whether the patch's targets are still there shows only as the library is imported."""
+    version, tested = row.record.version, row.patch.library.tested
+    return is_newer(version, tested) or bool(tested and parse(version) is None)
+
+
+def _libraries(rows: list[_Row]) -> str:
+    return ", ".join(dict.fromkeys(row.record.library for row in rows))
 
 
 def _switch_for(patches: list[Patch]) -> tuple[str, int]:
@@ -141,7 +164,7 @@ def _table(library: Library, present: list[Record], patches: dict[str, Patch]) -
 
 def _advice(rows: list[_Row], *, has_failures: bool, show_all: bool) -> Iterator[str]:
     needed = [row for row in rows if row.record.state in _NEEDED]
-    uncovered = [row for row in rows if MAY_BE_THERE in row.record.reason]
+    uncovered = list(filter(_is_uncovered, rows))
     if not (needed or uncovered or has_failures):
         yield "Nothing here needs shimkit any more: it can be removed."
 
@@ -153,7 +176,8 @@ def _advice(rows: list[_Row], *, has_failures: bool, show_all: bool) -> Iterator
         return ", ".join(row.patch.id for row in some) if show_all else _count(len(some), "patch")
 
     for library in REGISTRY.libraries():
-        if own := [row for row in uncovered if row.patch.library is library]:
+        own = [row for row in uncovered if row.patch.library is library]
+        if own := [row for row in own if not row.record.reason.startswith("requires ")]:
             yield fill(
                 f"{library.name} {own[0].record.version} is outside the releases covered by "
                 f"{named(own)}, so it may have faults that shimkit does not mend.",

@@ -10,7 +10,7 @@ from shimkit._core.settings import select
 WIDTH = 79
 _COLOURS = {
     **dict.fromkeys(("applied", "pending", "fixed", "protected"), "32"),
-    **dict.fromkeys(("disabled", "opt-in", "partly protected"), "33"),
+    **dict.fromkeys(("disabled", "opt-in", "partly protected", "perhaps protected"), "33"),
     **dict.fromkeys(("failed", "broken", "not protected"), "31"),
 }
 

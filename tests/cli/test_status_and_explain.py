@@ -45,6 +45,19 @@ def test_it_leads_with_protection_and_the_one_switch_for_more(toy):
     )
 
 
+def test_it_says_protected_only_of_what_is(toy):
+    toy.patch("fix", 'topic="resume"')
+    toy.append("shimkit/patches/__init__.py", "LIBRARIES[0].not_covered = {'resume': 'lists'}")
+    assert "Resuming protected by 1 patch not in toy: lists Rows" in summary(toy)
+    assert "This holds for a job that imports shimkit" in summary(toy)
+    assert "Resuming not protected; 1 switched off (toy) Rows" in summary(toy, SHIMKIT_DISABLE="1")
+    toy.patch("extra", 'topic="resume", window=Window("1.0", "1.1")')
+    assert "partly protected by 1 patch; 1 not for this release (toy)" in summary(toy)
+    (toy.folder / "shimkit/patches/toy/extra.py").unlink()
+    toy.release("3.0")
+    assert "perhaps protected by 1 patch; 1 untested on this release (toy)" in summary(toy)
+
+
 def test_the_full_list_has_each_symptom_and_the_upgrades_that_retire_patches(toy):
     lines = toy.cli("status", "--all").stdout.splitlines()
     assert lines[lines.index("  toy-fix: pending; fixed in 2.0") + 1].strip() == "Wrong."
