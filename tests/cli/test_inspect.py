@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import random
+import re
 import shutil
 import sys
 import zipfile
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from shimkit.cli import main
+from support.docs import ROOT, assert_matches
 from support.processes import run
 
 SAMPLES = Path(__file__).parents[1] / "patches"
@@ -203,3 +205,14 @@ def test_it_loads_no_weights():
     output = run(sys.executable, "-c", code).stdout
     assert "EXACT" in output
     assert int(output.split()[-1]) < os.path.getsize("large.ckpt") / 10
+
+
+def test_the_manuals_example(capsys):
+    os.mkdir("run")
+    shutil.copy(sample("lightning"), "run/last.ckpt")
+    page = (ROOT / "docs/reference.md").read_text()
+    command, shown = re.search(
+        r"```sh\nshimkit (inspect .*)\n```\s+```text\n([^`]*)", page
+    ).groups()
+    assert main(command.split()) == 0
+    assert_matches(capsys.readouterr().out, shown)
