@@ -1,5 +1,7 @@
+import collections
 import gc
 import os
+import random
 import tempfile
 
 import pytest
@@ -33,11 +35,29 @@ def pytest_addoption(parser):
         action="store_true",
         help="nest wrappers that declare no order the other way round",
     )
+    parser.addoption(
+        "--sample-grids",
+        action="store_true",
+        help="run a fixed quarter of the cases of each large grid",
+    )
 
 
 def pytest_configure(config):
     if config.getoption("--reverse-undeclared-order"):
         wrapping.tie_break = lambda ids: sorted(ids, reverse=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--sample-grids"):
+        return
+    grids, left_out = collections.defaultdict(list), set()
+    for item in items:
+        grids[item.nodeid.partition("[")[0]].append(item)
+    for name, cases in grids.items():
+        if len(cases) > 8 and "three_ways" not in name:  # There, each case is another patch.
+            left_out.update(random.Random(0).sample(cases, len(cases) * 3 // 4))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():
