@@ -1,6 +1,7 @@
 """The resume oracle on the engines that shard a model."""
 
 import os
+import re
 
 import accelerate
 import pytest
@@ -115,7 +116,16 @@ def on(engine, data="shuffle", *habits):
     ids=lambda value: getattr(value, "__name__", None) or repr(value),
 )
 def test_the_right_rows_by_default(train, job):
-    assert_resumes(train, job, weights=False)
+    def on_its_own_disk(job, launch):
+        """DeepSpeed wants each rank's optimizer file to be there, and reads only its own."""
+        for own in list(launch.resume.glob("*/*_optim_states.pt")) if launch.resume else ():
+            for rank in range(job.ranks):
+                peers = own.with_name(re.sub(r"pp_rank_\d", f"pp_rank_{rank}", own.name))
+                if not peers.exists():
+                    peers.symlink_to(own)
+        return train(job, launch)
+
+    assert_resumes(on_its_own_disk if "two-nodes" in job.habits else train, job, weights=False)
 
 
 @pytest.mark.parametrize("engines_in_turn", [("fsdp2", "tensor"), ("tensor", "fsdp2")], ids=str)

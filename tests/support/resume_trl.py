@@ -1,5 +1,6 @@
 """TRL's trainers as trainers of the resume oracle. The model is a one-layer Llama."""
 
+import datasets
 import tokenizers
 import torch
 import transformers
@@ -39,7 +40,9 @@ def first_tokens(inputs):
 
 
 def train_sft(job, launch):
-    rows = dataset(job).map(lambda row: {"text": f"{row['row']} yes no "}, remove_columns="row")
+    rows = dataset(job)
+    rows = datasets.Dataset.from_list(rows) if job.data == "table" else rows
+    rows = rows.map(lambda row: {"text": f"{row['row']} yes no "}, remove_columns="row")
     config = SFTConfig(**options(job, launch))
     trainer = SFTTrainer(llama(), config, train_dataset=rows, processing_class=tokenizer())
     return run(trainer, launch, first_tokens)
