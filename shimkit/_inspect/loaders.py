@@ -122,7 +122,7 @@ def _judge_missing_ranks(checkpoint: Checkpoint, main: Position, missing: set[in
 
 def judge_own_states(checkpoint: Checkpoint, states: dict[int | None, State], name: str) -> None:
     """Judge torchdata's states by their ranks, where the trainer's reader has no objection."""
-    list_states(checkpoint, states, name)
+    _list_states(checkpoint, states, name)
     unfinished = [each for each in states.values() if not each[torchdata_state.FINISHED]]
     if not unfinished:
         checkpoint.find("position", Verdict.EXACT, "it was saved between two epochs.")
@@ -138,7 +138,7 @@ def judge_own_states(checkpoint: Checkpoint, states: dict[int | None, State], na
     _judge_states(checkpoint, [each for each in unfinished if not _is_dead(each)])
 
 
-def list_states(checkpoint: Checkpoint, states: dict[int | None, State], name: str) -> None:
+def _list_states(checkpoint: Checkpoint, states: dict[int | None, State], name: str) -> None:
     for rank, state in states.items():
         checkpoint.layout.setdefault("workers", torchdata_state.workers_in(state))
         checkpoint.positions.append(
@@ -191,9 +191,13 @@ def rows_in(state: State) -> int | None:
     has_workers = "_snapshot" in state
     main = state["_snapshot"]["_main_snapshot"] if has_workers else state
     rows = (main.get("_sampler_iter_state") or {}).get("samples_yielded")
-    if not isinstance(rows, int) or (has_workers and state["_steps_since_snapshot"]):
+    if not (isinstance(rows, int) and has_workers and rows):
+        return rows if isinstance(rows, int) else None
+    # The sampler also counts the batches that it asked of a worker that had run out.
+    asked = main["_sampler_iter_yielded"]
+    if asked <= 0 or rows % asked or state["_steps_since_snapshot"]:
         return None
-    return rows
+    return int(rows // asked * torchdata_state.batches_in(state))
 
 
 def _readers_in(state: State) -> list[State]:

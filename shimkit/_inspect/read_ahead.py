@@ -41,10 +41,10 @@ def read_ahead(streams: list[State], delivered: int | None) -> ReadAhead:
 def _gap_at_the_top(top: State, output: _Output) -> ReadAhead:
     given = top.get("batch_idx") if top.get("type") == _TABLES else None
     # Under `iter(batch_size)` it counts batches, which would look like a gap.
-    if not (isinstance(given, int) and given and output.rows) or output.rows >= 2 * given:
-        return output.below._replace(is_all=False)
-    gap = _gap(output, given)
-    return gap._replace(is_all=gap.is_all and not _is_source(top["examples_iterable"]))
+    is_counted = isinstance(given, int) and not _is_source(top["examples_iterable"])
+    if is_counted and given and output.rows and output.rows < 2 * given:
+        return _gap(output, given)
+    return output.below._replace(is_all=False)
 
 
 def _gap(output: _Output, taken: int) -> ReadAhead:
@@ -82,8 +82,8 @@ def _counted_output_of(step: State) -> _Output:
     if _is_source(step):
         return _UNKNOWN if step["shard_idx"] else _Output(int(step["shard_example_idx"]), True)
     if kind == _TABLES:
-        if _is_source(step["examples_iterable"]):  # If it makes batches, these are too few.
-            return _Output(int(step["batch_idx"]), is_exact=True)
+        if _is_source(step["examples_iterable"]):
+            return _tables_of_a_source(step)
         earlier = _output_of(step["previous_state"])
         if earlier.rows is None:
             return earlier
@@ -97,3 +97,14 @@ def _counted_output_of(step: State) -> _Output:
     if kind == "CyclingMultiSourcesExamplesIterable":
         return _together(list(map(_output_of, step["previous_states"])))
     return _UNKNOWN
+
+
+def _tables_of_a_source(step: State) -> _Output:
+    """If the step makes batches, the count is too low, which can hide a gap but not invent one."""
+    given = int(step["batch_idx"])
+    if not step["examples_iterable"]["type"].startswith("ShuffledDataSources"):
+        return _Output(given, is_exact=True)
+    # In older releases, a shuffle's buffer may lie between the two.
+    if (earlier := _output_of(step["previous_state"]).rows) is None:
+        return _Output(given, is_exact=True, below=_UNKNOWN.below)
+    return _Output(max(given, earlier + step["num_chunks_since_previous_state"]), is_exact=True)

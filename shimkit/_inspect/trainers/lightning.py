@@ -65,7 +65,9 @@ def read_trainers(
         elif entry := loaders.entry_of(checkpoint, state):
             loaders.judge_entry(checkpoint, entry, name)
         elif has_ended or (not begun and torchdata_state.batches_in(state) > 1):  # The last pass's.
-            loaders.list_states(checkpoint, {0: state | {torchdata_state.FINISHED: True}}, name)
+            loaders.judge_own_states(
+                checkpoint, {0: state | {torchdata_state.FINISHED: True}}, name
+            )
         else:
             loaders.judge_own_states(checkpoint, {0: state}, name)
             loaders.judge_order(checkpoint, state)
@@ -77,7 +79,13 @@ def read_trainers(
     ]
     if any(each.check == "position" for each in checkpoint.findings):
         return
-    if has_ended or not trained:
+    if has_ended:
+        text = (
+            "it was saved at the end of an epoch, and holds no position in the data. No row is "
+            "lost, but under max_steps Lightning may add one more batch to that epoch."
+        )
+        checkpoint.find("position", Verdict.UNPROVEN, text, FROM_NOW_ON)
+    elif not trained:
         checkpoint.find("position", Verdict.EXACT, "it was saved between two epochs.")
     elif elsewhere := states.states_in({k: v for k, v in content.items() if k != "loops"}):
         states.read(checkpoint, elsewhere, ranks)

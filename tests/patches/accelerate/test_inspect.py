@@ -13,7 +13,7 @@ def test_a_rank_whose_file_is_lost_replays(tmp_path):
         os.truncate(folder / "shimkit_loader_0_rank_1.bin", 10)
 
     (record,) = assert_verdicts(train, Job(ranks=2), tmp_path, {5: "exact"}, damage=damage)
-    assert "rank 1, which will replay" in record["said"]
+    assert "lacks the position of rank 1" in record["said"]
 
 
 def test_without_shimkit(tmp_path):

@@ -22,11 +22,16 @@ def test_with_shimkit(train, job, tmp_path):
 @pytest.mark.parametrize(
     ("job", "expected", "said"),
     [
-        (PLAIN, {5: "starts over", 24: "exact"}, "5 batches into epoch 0"),
+        (
+            PLAIN,
+            {5: "starts over", 24: "unproven"},
+            "5 batches into epoch 0",
+        ),
+        (Job("table", habits=("after-epoch",)), {24: "exact"}, "between two epochs"),
         (Job(), {5: "loses rows"}, "1 batch (4 rows)"),
         (Job("table", habits=("before-batch",)), {24: "loses rows"}, "1 batch (4 rows)"),
     ],
-    ids=["plain", "stream", "before a batch"],
+    ids=["plain", "after an epoch", "stream", "before a batch"],
 )
 def test_without_shimkit(job, expected, said, tmp_path):
     assert said in assert_verdicts(train, job, tmp_path, expected, with_shimkit=False)[0]["said"]
