@@ -37,7 +37,7 @@ def train(folder: Path) -> None:
         def configure_optimizers(self) -> torch.optim.Optimizer:
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
-    lightning.seed_everything(0, verbose=False)
+    torch.manual_seed(0)
     trainer = lightning.Trainer(
         accelerator="cpu",
         max_epochs=1,

@@ -117,8 +117,9 @@ def on(engine, data="shuffle", *habits):
 )
 def test_the_right_rows_by_default(train, job):
     def on_its_own_disk(job, launch):
-        """DeepSpeed wants each rank's optimizer file to be there, and reads only its own."""
+        """DeepSpeed wants node 0's `latest`, and the peers' optimizer files, unread."""
         for own in list(launch.resume.glob("*/*_optim_states.pt")) if launch.resume else ():
+            (launch.resume / "latest").write_text(own.parent.name)
             for rank in range(job.ranks):
                 peers = own.with_name(re.sub(r"pp_rank_\d", f"pp_rank_{rank}", own.name))
                 if not peers.exists():
