@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import datasets
+import pytest
 import torch
 import torch._dynamo  # Optimizers import it. Once here, and not in each rank.
 import torchdata.stateful_dataloader  # noqa: F401 - once, and not in each rank
@@ -285,10 +286,11 @@ def judge(train, job, *, only=None, may_fail=False):
     return verdicts, whole, said
 
 
-def assert_resumes(train, job, *, weights, order=True, says=(), may_say=()):
+def assert_resumes(train, job, *, weights, order=True, says=(), may_say=(), crashes_with=""):
     """Every resume has the right rows, and if asked their order and the right weights.
 
-    What is not asked for must still hold wherever it does without shimkit.
+    What is not asked for must still hold wherever it does without shimkit. `crashes_with` is the
+    error that ends even the uninterrupted job without shimkit.
     """
     verdicts, whole, said = judge(train, job)
     needed = Verdict(True, order, weights)
@@ -300,6 +302,10 @@ def assert_resumes(train, job, *, weights, order=True, says=(), may_say=()):
     # A resume that is right in every way cannot be worse, so those need not be run again.
     imperfect = {name for name, verdict in verdicts.items() if not all(verdict)}
     with switched(off=["all"]):
+        if crashes_with:
+            with pytest.raises(RuntimeError, match=crashes_with):
+                judge(train, job, only=set())
+            return whole
         without, unpatched, _ = judge(train, job, only=imperfect, may_fail=True)
     assert unpatched == whole or "is-mended" in job.habits
     worse = {n: v for n, v in without.items() if any(map(bool.__lt__, verdicts[n], v))}

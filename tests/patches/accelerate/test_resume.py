@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import os
 from unittest import mock
@@ -55,7 +56,8 @@ def test_skip_epoch_three_ways():
     ids=repr,
 )
 def test_the_same_weights_by_default(job):
-    assert_resumes(train, job, weights=True, may_say=["so this pass is empty"])
+    error = "_sampler_iter_yielded" * bool(job.workers and accelerate.__version__ == "1.0.0")
+    assert_resumes(train, job, weights=True, crashes_with=error, may_say=["so this pass is empty"])
 
 
 @pytest.mark.parametrize(
@@ -154,7 +156,9 @@ def test_going_back_to_an_epoch_whose_loop_had_ended_is_as_without_shimkit(data)
         with mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):
             accelerator.load_state("saved")
         loader.set_epoch(0)
-        return len([batch for batch in loader if batch])  # Old releases yield None for no batch.
+        with contextlib.suppress(UnboundLocalError):  # For no batch, old releases raise this,
+            return len([batch for batch in loader if batch])  # or yield None.
+        return 0
 
     with switched(off=["all"]):
         upstream, _ = on_ranks(Job(), job)
