@@ -3,15 +3,15 @@
 Each step is short and each epoch has only 40 of them, so that any overhead weighs the most.
 """
 
-import cProfile
-import importlib.util
+import gc
 import itertools
 import logging
 import os
 import tempfile
+import threading
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,13 +20,12 @@ import torch._dynamo  # Or each forked rank imports it anew.
 import torch.distributed as dist
 
 import shimkit
-from measure import cpu_time, ratio, report, switching
+from measure import cpu_time, ratio, report
 from shimkit._rigs.ranks import results_of, run_ranks
 from shimkit._rigs.reproducing import offline_environment
 
 STEPS, ROUNDS, VOTES = 40, 25, 2000
 Prepare = Callable[[], Callable[[], object]]
-Measure = Callable[[Callable[[], object]], float]
 
 
 def tokens() -> Any:
@@ -117,20 +116,36 @@ def wall_time(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def function_calls(work: Callable[[], object]) -> float:
-    """Count this thread's calls, in Python and into C. A busy machine hardly changes the count.
+JOBS: list[tuple[str, str, Callable[[], Prepare], str]] = [
+    ("accelerate", "step", accelerate_job, "<= 1.03"),
+    ("accelerate", "ranks cycle", partial(accelerate_job, "cycle"), "<= 1.2"),
+    ("accelerate", "rank 0 samples", partial(accelerate_job, "sample"), "<= 1.2"),
+    ("transformers", "step", transformers_job, "<= 1.03"),
+    ("lightning", "step", lightning_job, "<= 1.03"),
+]
 
-    It overstates the guard's share: a matrix product counts as one call, like `len`.
-    """
-    with cProfile.Profile() as profile:
-        work()
-    return sum(entry.callcount for entry in profile.getstats())
+
+def overhead(prepare: Prepare, library: str, clock: Callable[[Any], float], rank: int) -> float:
+    """Return the ratio of a job's time with the guard on and off."""
+
+    def cost(switch: Callable[[str], None]) -> float:
+        gc.unfreeze()  # Switching has to search for what is frozen, which is slow.
+        switch(f"{library}-empty-shard")
+        return clock(prepare())
+
+    return ratio(partial(cost, shimkit.enable), partial(cost, shimkit.disable), ROUNDS)
 
 
-def overhead(prepare: Prepare, library: str, measure: Measure, rank: int) -> float:
-    """Return the ratio of a job's cost with the guard on and off."""
-    rounds = 3 if measure is function_calls else ROUNDS
-    return ratio(*switching(f"{library}-empty-shard", lambda: measure(prepare())), rounds)
+def thread_percent(prepare: Prepare, rank: int) -> float:
+    """Return the share of a core that the guard's thread takes while a job trains."""
+    shimkit.enable("accelerate-empty-shard")
+    work = prepare()
+    (thread,) = (each.ident for each in threading.enumerate() if each.name == "shimkit")
+    assert thread
+    clock = time.pthread_getcpuclockid(thread)
+    start = time.clock_gettime(clock)
+    seconds = wall_time(lambda: [work() for _ in range(ROUNDS)])
+    return 100 * (time.clock_gettime(clock) - start) / seconds
 
 
 def vote_microseconds(rank: int) -> float:
@@ -141,22 +156,13 @@ def vote_microseconds(rank: int) -> float:
 def main() -> None:
     warnings.simplefilter("ignore")
     shimkit.disable("all")
-    of_step = {function_calls: "", cpu_time: "<= 1.03"}
-    of_job = {cpu_time: "", wall_time: "<= 1.2"}
-    jobs: list[tuple[str, str, Callable[[], Prepare], Mapping[Any, str]]] = [
-        ("transformers", "step", transformers_job, of_step),
-        ("lightning", "step", lightning_job, of_step),
-        ("accelerate", "step", accelerate_job, of_step),
-        ("accelerate", "ranks cycle", partial(accelerate_job, "cycle"), of_job),
-        ("accelerate", "rank 0 samples", partial(accelerate_job, "sample"), of_job),
-    ]
-    for library, name, job, goals in jobs:
-        if importlib.util.find_spec(library):
-            prepare = job()
-            for measure, goal in goals.items():
-                outcomes = run_ranks(partial(overhead, prepare, library, measure), deadline=900)
-                unit = measure.__name__.replace("_", " ")
-                report(f"{library} on two ranks: {name}, {unit}", results_of(outcomes)[0], goal)
+    for library, name, job, goal in JOBS:
+        # Only the clock on the wall shows a wait, which is what the other jobs are about.
+        clock, unit = (cpu_time, "CPU time") if name == "step" else (wall_time, "wall time")
+        outcomes = run_ranks(partial(overhead, job(), library, clock), deadline=900)
+        report(f"{library} on two ranks: {name}, {unit}", results_of(outcomes)[0], goal)
+    shares = results_of(run_ranks(partial(thread_percent, accelerate_job())))
+    report("the guard's thread, in percent of a core", shares[0])
     report("one vote on two ranks, in microseconds", results_of(run_ranks(vote_microseconds))[0])
 
 
