@@ -30,7 +30,8 @@ def is_read(row: dict[str, Any]) -> bool:
 
 
 def stream_of(rows: int, shards: int, buffer_size: int) -> Any:
-    table = datasets.Dataset.from_dict({"text": [f"{row:0500}" for row in range(rows)]})
+    width = 8000 if buffer_size else 8  # So that the buffer outweighs all else in memory.
+    table = datasets.Dataset.from_dict({"text": [f"{row:0{width}}" for row in range(rows)]})
     stream = table.to_iterable_dataset(shards).filter(is_read)
     return stream.shuffle(seed=0, buffer_size=buffer_size) if buffer_size else stream
 
@@ -80,7 +81,7 @@ def change_ranks(old: int, new: int, buffer_size: int) -> None:
         collections.deque(itertools.islice(loader, 50), maxlen=0)
 
     memory = peak_memory(lambda: run_rank(stream, Place(0, 0, now), saved, batches=50))
-    goal = f"<= {math.ceil(old / new)}"
+    goal = f"about {math.ceil(old / new)}"
     report(
         f"{name}: memory over a resumed old rank's", memory / peak_memory(resume_an_old_rank), goal
     )
