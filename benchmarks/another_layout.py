@@ -8,7 +8,7 @@ import itertools
 import math
 import pickle
 import tracemalloc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import datasets
@@ -88,7 +88,11 @@ def change_ranks(old: int, new: int, buffer_size: int) -> None:
 
 
 def scale(old: int, new: int) -> None:
-    stream = stream_of(48 * old, shards=old, buffer_size=0)
+    def rows_in(shards: list[int]) -> Iterator[dict[str, str]]:
+        return ({"text": f"{shard}.{row}"} for shard in shards for row in range(48))
+
+    stream = datasets.IterableDataset.from_generator(rows_in, gen_kwargs={"shards": [*range(old)]})
+    stream = stream.filter(is_read)
     then, now = Layout(old, 0, 3, split="nodes"), Layout(new, 0, 4, split="nodes")
     saved = run_job(stream, then, batches=4)
     later = run_job(stream, now, saved, batches=4)

@@ -14,6 +14,7 @@ from shimkit._loaders.sources import ReplaySource, StateSource
 from shimkit._loaders.splits import dataset_of
 from shimkit._loaders.tracker import track
 from shimkit._state.checksum import checksum
+from shimkit._streams.readers import streams_in
 
 
 def _pack(rows: Any) -> bytes:
@@ -110,7 +111,8 @@ class OldReader:
     def _can_be_tried(self) -> bool:
         """A dataset that holds a queue or an open file would lose the rows that a trial reads."""
         try:
-            copy.deepcopy(self._loader.dataset)
+            if not streams_in(self._loader.dataset):
+                copy.deepcopy(self._loader.dataset)
         except Exception:  # noqa: BLE001 - a job need not copy its dataset
             return False
         return True
@@ -156,7 +158,8 @@ class OldReader:
             like.worker_init_fn,
         )
         if is_trial:
-            dataset = copy.deepcopy(dataset)
+            if not streams_in(dataset):  # Or it is a copy already.
+                dataset = copy.deepcopy(dataset)
             with contextlib.suppress(Exception):  # It may hold a lock.
                 collate = copy.deepcopy(collate)
         if isinstance(start, functools.partial):  # The trainers seed their workers by these.
