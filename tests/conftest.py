@@ -87,3 +87,10 @@ def _default_settings_in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def toy(tmp_path):
     return Toy(tmp_path / "site")
+
+
+@pytest.fixture(params=["on", "off"])
+def _either_way(request):
+    """Run a test with shimkit and without."""
+    with switched(off=["all"] * (request.param == "off")):
+        yield

@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from shimkit import ShimkitWarning
 from support import habits
-from support.patches import switched
 
 ALL = list(range(24))
 
@@ -21,12 +20,6 @@ def _forget_the_accelerator():
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
-
-
-@pytest.fixture(params=["on", "off"])
-def _either_way(request):
-    with switched(off=["all"] * (request.param == "off")):
-        yield
 
 
 either_way = pytest.mark.usefixtures("_either_way")

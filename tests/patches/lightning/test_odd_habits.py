@@ -10,15 +10,8 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.utils.data import DataLoader, IterableDataset
 
 from support import habits
-from support.patches import switched
 
 ALL = list(range(24))
-
-
-@pytest.fixture(params=["on", "off"])
-def _either_way(request):
-    with switched(off=["all"] * (request.param == "off")):
-        yield
 
 
 either_way = pytest.mark.usefixtures("_either_way")

@@ -6,16 +6,8 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from support import habits
-from support.patches import switched
 from support.resume import Job, Launch, start
 from support.resume_transformers import train
-
-
-@pytest.fixture(params=["on", "off"])
-def _either_way(request):
-    with switched(off=["all"] * (request.param == "off")):
-        yield
-
 
 either_way = pytest.mark.usefixtures("_either_way")
 
