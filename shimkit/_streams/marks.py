@@ -96,8 +96,11 @@ def to_json(data: object) -> str:
 
 
 def _evaluate(marks: Mapping[str, Mark | LiveMark]) -> dict[str, Mark]:
-    now = {key: mark() if callable(mark) else mark for key, mark in marks.items()}
-    return {key: mark for key, mark in now.items() if mark is not None}
+    evaluated = {}
+    for key, mark in marks.items():
+        if (now := mark() if callable(mark) else mark) is not None:
+            evaluated[key] = now
+    return evaluated
 
 
 def _plain_type(state: State) -> str:

@@ -11,7 +11,6 @@ from an older anchor. If the input does not end up at the saved position, it has
 the shuffle goes on as upstream's would.
 """
 
-import bisect
 import contextlib
 import copy
 import functools
@@ -89,13 +88,15 @@ class ShuffleCursor(Cursor[ShuffleMark]):
         self._done = False
 
     def mark(self) -> ShuffleMark:
-        return ShuffleMark(
-            shuffle=self._settings,
-            yielded=self._run.yielded.count,
-            anchors=self._run.saved_anchors(),
-            done=self._done,
-            settled=self._run.is_between_rows(),
-        )
+        # Kept lean: upstream copies the state after each row of a tiny buffer.
+        run, yielded = self._run, self._run.yielded.count
+        return {
+            "shuffle": self._settings,
+            "yielded": yielded,
+            "anchors": run.saved_anchors(yielded),
+            "done": self._done,
+            "settled": run.is_between_rows(),
+        }
 
     def row_chunks(self) -> Iterator[Iterable[Any]]:
         """Yield the rest of the pass, for `flatten`."""
@@ -212,13 +213,15 @@ class _ShuffleRun:
         self._was_between_rows = False
         self.outputs = self.yielded.over(self._count_tables(shuffled) if merges else shuffled)
 
-    def saved_anchors(self) -> list[Anchor]:
+    def saved_anchors(self, yielded: int) -> list[Anchor]:
         """Return the first anchor, and the last before the oldest row in the buffer."""
         anchors, oldest = self._anchors, self._oldest
         if not self._rows:
-            oldest = max(oldest, max(self._read, self.yielded.count) - NEAR * self._size)
-        near = bisect.bisect_right(anchors, oldest, key=lambda anchor: anchor["read"]) - 1
-        return [anchors[0], anchors[near]] if near > 0 else anchors[:1]
+            oldest = (yielded if yielded > self._read else self._read) - NEAR * self._size
+        near = len(anchors) - 1
+        while near and anchors[near]["read"] > oldest and anchors[near]["read"] > self._oldest:
+            near -= 1
+        return [anchors[0], anchors[near]] if near else anchors[:1]
 
     def is_between_rows(self) -> bool:
         """Say whether the shuffle waits to be asked, and is not reading or broken off in a read."""
