@@ -38,7 +38,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--sample-grids",
         action="store_true",
-        help="run a fixed quarter of the cases of each large grid",
+        help="run a fixed quarter of the cases of each grid",
     )
 
 
@@ -54,7 +54,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         grids[item.nodeid.partition("[")[0]].append(item)
     for name, cases in grids.items():
-        if len(cases) > 8 and "three_ways" not in name:  # There, each case is another patch.
+        if len(cases) > 3 and "three_ways" not in name:  # There, each case is another patch.
             left_out.update(random.Random(0).sample(cases, len(cases) * 3 // 4))
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]

@@ -2,7 +2,7 @@
 
 from shimkit._loaders import torchdata_state
 from shimkit._loaders.messages import NO_POSITION, Report, describe_progress, log, warn_of_rows
-from shimkit._loaders.position import Entry, Place, Position, layout_in, positions_in
+from shimkit._loaders.position import Entry, Place, Position, layout_for, layout_in, positions_in
 from shimkit._loaders.protocols import Loader
 from shimkit._loaders.resharing import changes_for
 from shimkit._loaders.tracker import track
@@ -47,7 +47,7 @@ def choose_position(
     """
     layout = place.layout
     upstreams = upstreams_position(state, layout.batch_size) if state else None
-    saved = layout_in(entry) if entry else layout
+    saved = layout_for(entry, place) if entry else layout
     if state:
         saved = saved._replace(workers=torchdata_state.workers_in(state))
     positions = positions_in(entry) if entry else []

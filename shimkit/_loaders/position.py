@@ -101,6 +101,7 @@ class Position(NamedTuple):
 
     process: int = 0
     rank: int = 0
+    layout: dict[str, Any] | None = None  # Its batch size or workers may not be rank 0's.
     epoch: int | None = None  # As the trainer counts it, if it does.
     rows: int = 0  # Consumed in this pass.
     has_ended: bool = False
@@ -144,12 +145,18 @@ def new_entry(stamp: Stamp, layout: Layout, positions: Iterable[Position]) -> En
         layout=layout._asdict(),
         versions={name: str(version) for name, version in versions.items() if version},
         patches=[i for each in libraries for i in REGISTRY.ids_of(each) if is_applied(i)],
-        positions={str(each.process): each._asdict() for each in positions},
+        positions={str(p.process): p._asdict() | {"layout": layout._asdict()} for p in positions},
     )
 
 
 def layout_in(entry: Entry) -> Layout:
     return Layout(**entry["layout"])
+
+
+def layout_for(entry: Entry, place: Place) -> Layout:
+    """Return the layout that this process saved, or else the first one's."""
+    own = entry["positions"].get(str(place.process), {}).get("layout")
+    return Layout(**own or entry["layout"])
 
 
 def positions_in(entry: Entry) -> list[Position]:

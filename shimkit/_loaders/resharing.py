@@ -8,7 +8,7 @@ from shimkit._loaders.exchange import from_all_ranks
 from shimkit._loaders.formats import UNSTAMPED
 from shimkit._loaders.old_readers import OldReader
 from shimkit._loaders.order import Draws, only_epochs
-from shimkit._loaders.passes import Pass
+from shimkit._loaders.passes import Fetch, Pass
 from shimkit._loaders.position import (
     Entry,
     Layout,
@@ -17,6 +17,7 @@ from shimkit._loaders.position import (
     Sampling,
     StreamOrigin,
     TableOrigin,
+    layout_for,
     layout_in,
     positions_in,
 )
@@ -36,7 +37,7 @@ _STOCK_SAMPLERS = (IN_ORDER, "RandomSampler")
 
 def changes_for(loader: Loader, place: Place, entry: Entry) -> str:
     """Name what keeps the saved position from holding as it is, or return an empty string."""
-    saved, main = layout_in(entry), positions_in(entry)[0]
+    saved, main = layout_for(entry, place), positions_in(entry)[0]
     if resumes_itself(loader):
         return ""
     if entry["stamp"] == UNSTAMPED:  # Format 1 does not say.
@@ -103,6 +104,9 @@ def reshare(
     if needs_evidence and not from_all_ranks(is_same_data(main, loader))[0]:
         resume.leave_alone()
         return None
+    layouts = {Layout(**each.layout or entry["layout"]) for each in positions}
+    if len({(each.batch_size, each.workers * reads_a_stream(loader)) for each in layouts}) > 1:
+        resume.refuse("its ranks had different batch sizes or workers")
     rest = (_stream_rest if reads_a_stream(loader) else _table_rest)(resume, positions, kept)
     changes = changes_for(loader, place, entry) or "the accumulation has changed"
     if rest:
@@ -121,7 +125,7 @@ class _Refusal(Source):
     def say_what_is_known(self) -> None:
         pass
 
-    def begin(self, this: Pass, batches: Batches) -> None:
+    def fetch(self, this: Pass, upstream: Fetch, batches: Batches) -> Any:
         raise self._error
 
 

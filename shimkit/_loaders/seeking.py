@@ -17,6 +17,7 @@ from shimkit._loaders.protocols import Loader, is_plain
 from shimkit._loaders.recording import Note, Recorder, Snapshot, stateful_part
 from shimkit._loaders.sources import discard
 from shimkit._loaders.tracker import share_tracker
+from shimkit._state.checksum import checksum
 from shimkit._streams.readers import streams_in
 
 CHECKED_BATCHES = 8
@@ -138,6 +139,8 @@ class Seeker:
         try:
             with Draws(loader).undone():
                 record, batches = self._seek(_copy(loader, dataset=spare), mark)
+                if spare is not loader.dataset and _stays_at_its_state(spare, _spare(loader)):
+                    raise CannotSeekError("the dataset would begin later epochs at that position")
         except CannotSeekError:
             self._forget_loaded_states()
             raise
@@ -197,6 +200,13 @@ def _twin(loader: Loader, recorder: Recorder) -> Any:
         worker_init_fn=recorder.start_worker,
         persistent_workers=loader.persistent_workers,
     )
+
+
+def _stays_at_its_state(loaded: Any, fresh: Any) -> bool:
+    def first_row(dataset: Any) -> int | None:
+        return checksum(next(iter(stateful_part(dataset)), None))
+
+    return (row := first_row(loaded)) == first_row(loaded) and row != first_row(fresh)
 
 
 def _spare(loader: Loader) -> Any:

@@ -111,7 +111,8 @@ class _Repeating(Source):
             self.report.say(self.patch_id, how, "the epoch's first batch")
         else:
             self.report.say(self.patch_id, f"{how}, though the data does not begin as it did then")
-            if not is_stream and is_first_process():
+            sampling = self.position.sampling
+            if sampling and not sampling["settings"].get("replacement") and is_first_process():
                 warn_of_rows(
                     self.patch_id,
                     "The saved epoch's order has not come again, so rows of this epoch may be "

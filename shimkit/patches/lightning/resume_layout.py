@@ -9,7 +9,7 @@ import math
 from typing import Any
 
 from shimkit._loaders.formats import read_entry
-from shimkit._loaders.position import KEY, Entry, Layout, layout_in, positions_in
+from shimkit._loaders.position import KEY, Entry, Layout, layout_for, layout_in, positions_in
 from shimkit._loaders.protocols import is_plain
 from shimkit._loaders.resharing import batches_left
 from shimkit._loaders.torchdata_state import is_stateful
@@ -90,8 +90,8 @@ def count_in_the_new_batches(upstream: Upstream, self: Any) -> Any:
 
 def _has_other_steps(fit_loop: Any, entry: Entry) -> bool:
     """Say whether any step so far was of another size than the next will be."""
-    then, now = layout_in(entry), place_of(fit_loop.trainer, training_loaders(fit_loop)[0]).layout
-    extras = positions_in(entry)[0].extras
+    place = place_of(fit_loop.trainer, training_loaders(fit_loop)[0])
+    then, now, extras = layout_for(entry, place), place.layout, positions_in(entry)[0].extras
     steps = (_rows(then) * then.accumulation, extras.get(_FIRST_STEP))
     return _rows(now) * now.accumulation not in steps or PATCH.id in extras
 

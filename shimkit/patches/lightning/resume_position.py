@@ -201,7 +201,7 @@ def resume_the_trainers_pass(upstream: Upstream, self: Any) -> Any:
 
 def _plain_source(fit_loop: Any, loader: Any, entry: Entry) -> Source | None:
     place, saved = place_of(fit_loop.trainer, loader), positions_in(entry)
-    if is_for_another_layout(fit_loop.trainer, loader, entry):
+    if any(from_all_ranks(is_for_another_layout(fit_loop.trainer, loader, entry))):
         if fit_loop.restarting:
             return reshare(loader, place, entry, LAYOUT, needs_evidence=True)
         return Source(loader, Position(has_ended=True, next_order=saved[0].next_order), LAYOUT)

@@ -38,6 +38,7 @@ from shimkit.patching import Patch, Upstream, temporarily
 TRAINER = "transformers.trainer"
 CALLBACKS = "transformers.trainer_callback"
 LAYOUT = "transformers-resume-layout"
+LENGTH = f"{LAYOUT}/batches in an epoch"
 STATE_FILE = "trainer_state.json"
 # What a resume reads, besides trainer_state.json. The last are DeepSpeed's.
 RESUME_FILES = (
@@ -149,13 +150,16 @@ class Run:
             return None
         epoch, batches = place
         batches -= self.uncounted[1] if epoch == self.uncounted[0] else 0
+        recounted: dict[str, Any] = (
+            {LAYOUT: {"is_shared_out": bool(rest)}} if self.is_recounted else {}
+        )
         return Position(
             process,
             rank,
-            epoch,
-            batches * self.rows_per_batch,
+            epoch=epoch,
+            rows=batches * self.rows_per_batch,
             sampling=None if self.reads_a_stream else sampling_of(base_of(self.loader)),
-            extras={LAYOUT: {"is_shared_out": bool(rest)}} if self.is_recounted else {},
+            extras={LENGTH: self.length} | recounted,
         )
 
     @property

@@ -21,6 +21,7 @@ from shimkit._loaders.tracker import rest_lengths, track
 from shimkit._streams.side_table import SideTable
 from shimkit.patches.transformers._adapter import (
     CALLBACKS,
+    LENGTH,
     TRAINER,
     Divided,
     Rest,
@@ -141,6 +142,13 @@ def _skip_is_wrong(run: Run, entry: Entry) -> bool:
     old_step = old["per_batch"] * then.accumulation * (1, then.ranks)[then.split == "dispatch"]
     new_step = new["per_batch"] * now.accumulation * batches_per_step(run.loader)
     is_drawn_alike = old["kind"] not in ("RandomSampler", "LengthGroupedSampler")
+    length = saved.extras.get(LENGTH)
+    if (
+        not old["length"]
+        and length
+        and length * now.accumulation == (run.length or 0) * then.accumulation
+    ):
+        return False  # A sampler of the job's own, with as many steps in an epoch as before.
     if old["has_batches"]:
         old_step, new_step = old_step * then.batch_size, new_step * now.batch_size
     elif old["length"] and new["length"]:

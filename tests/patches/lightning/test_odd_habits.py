@@ -2,6 +2,7 @@
 
 import dataclasses
 import queue
+import types
 
 import lightning
 import pytest
@@ -10,6 +11,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.utils.data import DataLoader, IterableDataset
 
 from support import habits
+from support.resume import Job, on_ranks
 
 ALL = list(range(24))
 
@@ -136,6 +138,34 @@ class Listed(IterableDataset):
 def test_a_batch_is_told_apart_by_what_is_inside_its_objects(start):
     loaders = (DataLoader(Listed(ALL[n:]), 2, collate_fn=graphs) for n in (0, start))
     assert around_a_resume(*loaders)[0] == ALL
+
+
+class Config:
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+def test_a_batch_may_refer_to_anything():
+    def tangled(rows):
+        batch = graphs(rows)
+        tree = {"config": Config()}
+        tree["children"] = [{"parent": tree}] * 9
+        return batch | {"other": types.SimpleNamespace(tree=tree), "config": Config()}
+
+    assert (
+        around_a_resume(*(DataLoader(Listed(ALL), 2, collate_fn=tangled) for _ in "12"))[0] == ALL
+    )
+
+
+def test_ranks_with_unlike_batch_sizes():
+    def job():
+        rank = torch.distributed.get_rank()
+        loaders = (DataLoader(ALL[: 24 - 8 * rank], 3 - rank) for _ in "12")
+        options = {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False}
+        whole = fit(Recording(next(loaders)), **options).rows
+        assert fit(Recording(next(loaders)), "saved.ckpt", **options).rows == whole[12 - 4 * rank :]
+
+    assert on_ranks(Job(ranks=2), job)[1] == []
 
 
 class Counting:

@@ -86,3 +86,31 @@ def test_a_batch_that_shrinks_to_fit_is_shared_out(tmp_path):
     options = {"collator": collate, "auto_find_batch_size": True}
     rest = rows_of(Launch(tmp_path, first.path(4)), table(96), 8, **options)
     assert sorted(whole[:32] + rest) == list(range(96))
+
+
+class Repeating:
+    """As under GRPO, each step's rows come once for each of its batches."""
+
+    def __init__(self, rows, repeats):
+        self.batch_size, self.repeats = rows, repeats
+
+    def __len__(self):
+        return 24 * self.repeats
+
+    def __iter__(self):
+        steps = (range(at, at + self.batch_size) for at in range(0, 24, self.batch_size))
+        return (row for step in steps for _ in range(self.repeats) for row in step)
+
+
+@either_way
+def test_a_sampler_whose_length_follows_the_accumulation(tmp_path):
+    class Generating(Trainer):
+        def get_train_dataloader(self):
+            repeats = self.args.gradient_accumulation_steps
+            size = self.args.train_batch_size * repeats
+            loader = DataLoader(self.train_dataset, size, sampler=Repeating(size, repeats))
+            return self.accelerator.prepare(loader)
+
+    rows_of(first := Launch(tmp_path, save_at=(2,)), table(24), 4, kind=Generating)
+    rest = rows_of(Launch(tmp_path, first.path(2)), table(24), 2, 2, kind=Generating)
+    assert set(rest) == set(range(8, 24))

@@ -70,6 +70,17 @@ class Broken(Stateful):
         raise NotImplementedError
 
 
+class Offset(Stateful):
+    start = 0
+
+    def __iter__(self):
+        self.done = self.start
+        return super().__iter__()
+
+    def load_state_dict(self, state):
+        self.start = state["done"]
+
+
 class Sized(Stateful):
     def __len__(self):
         return ROWS
@@ -88,6 +99,7 @@ def from_the_future(checkpoint):
     [
         ("has no state_dict", {"job": Job("stateless")}),
         ("state is incomplete", {"job": LONG, "step": 48, "data": Forgetful}),
+        ("begin later epochs at", {"job": LONG, "step": 48, "data": Offset}),
         ("state cannot be saved", {"job": LONG, "step": 48, "data": Broken}),
         ("is missing", {"damage": lambda checkpoint: (checkpoint / POSITION).unlink()}),
         ("is damaged", {"damage": cut_short}),
