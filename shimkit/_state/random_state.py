@@ -20,7 +20,8 @@ def variable_of(generator: Any) -> Variable | None:
     """Adapt a generator of Python's, NumPy's or torch's, or the module with the global one."""
     if generator is random or type(generator) is random.Random:
         return Variable(generator.getstate, lambda s: generator.setstate((s[0], tuple(s[1]), s[2])))
-    name = f"{type(generator).__module__.partition('.')[0]}.{type(generator).__name__}"
+    module = str(type(generator).__module__)  # A compiled function's type has a descriptor there.
+    name = f"{module.partition('.')[0]}.{type(generator).__name__}"
     if name == "torch.Generator":
         return Variable(generator.get_state, lambda state: generator.set_state(state.cpu()))
     if name == "numpy.RandomState" or generator is sys.modules.get("numpy.random", ...):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import queue
+import random
 import types
 
 import lightning
@@ -40,7 +41,8 @@ class Recording(lightning.LightningModule):
 
 
 def fit(model, resume=None, **options):
-    lightning.seed_everything(0)
+    random.seed(0)
+    torch.manual_seed(0)
     trainer = lightning.Trainer(accelerator="cpu", barebones=True, **{"max_epochs": 1} | options)
     trainer.fit(model, ckpt_path=resume)
     return model
