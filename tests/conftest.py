@@ -29,6 +29,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# Each patch's own proof, and the promises on checkpoints and the manual.
+_NEVER_LEFT_OUT = ("three_ways", "stored_checkpoints", "manual", "readme")
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--reverse-undeclared-order",
@@ -36,9 +40,9 @@ def pytest_addoption(parser):
         help="nest wrappers that declare no order the other way round",
     )
     parser.addoption(
-        "--sample-grids",
+        "--sample-cases",
         action="store_true",
-        help="run a fixed quarter of the cases of each grid",
+        help="run a fixed third of the cases of each file",
     )
 
 
@@ -48,14 +52,14 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--sample-grids"):
+    if not config.getoption("--sample-cases"):
         return
-    grids, left_out = collections.defaultdict(list), set()
+    files, left_out = collections.defaultdict(list), set()
     for item in items:
-        grids[item.nodeid.partition("[")[0]].append(item)
-    for name, cases in grids.items():
-        if len(cases) > 3 and "three_ways" not in name:  # There, each case is another patch.
-            left_out.update(random.Random(0).sample(cases, len(cases) * 3 // 4))
+        if not any(name in item.name for name in _NEVER_LEFT_OUT):
+            files[item.path].append(item)
+    for cases in files.values():
+        left_out.update(random.Random(0).sample(cases, len(cases) * 2 // 3))
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 
