@@ -5,13 +5,17 @@ That is the global generators, the samplers' own, and the epochs of samplers and
 
 import contextlib
 import functools
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
 from shimkit._loaders.position import Order
 from shimkit._loaders.protocols import Loader
-from shimkit._state.random_state import Variable, global_generators, variable_of
+from shimkit._state.random_state import (
+    Variable,
+    global_generators,
+    torch_state_checksum,
+    variable_of,
+)
 from shimkit._streams.epochs import advance_epoch
 from shimkit._streams.pipeline import is_a
 from shimkit._streams.readers import streams_in
@@ -124,7 +128,7 @@ class Draws:
 def _seed_and_checksum() -> list[int]:
     import torch
 
-    return [torch.initial_seed(), zlib.crc32(bytes(torch.get_rng_state().tolist()))]
+    return [torch.initial_seed(), torch_state_checksum(torch.get_rng_state())]
 
 
 def has_only_reseeded(next_order: Order | None) -> bool:

@@ -212,6 +212,10 @@ def track(loader: object) -> Tracker:
     return _trackers[loader][0]
 
 
+def is_tracked(loader: object) -> bool:
+    return bool(_trackers.get(loader))
+
+
 def share_tracker(loader: object, stand_in: object) -> None:
     """Count the passes of `stand_in`, such as the rest of an epoch, as those of `loader`."""
     _trackers[stand_in][0] = track(loader)

@@ -2,6 +2,7 @@
 
 import random
 import sys
+import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -62,6 +63,10 @@ def restore_random_state(state: State, device: Any) -> None:
     for name, generator in global_generators(device).items():
         if name in state:
             generator.set(state[name])
+
+
+def torch_state_checksum(state: Any) -> int:
+    return zlib.crc32(bytes(state.tolist()))
 
 
 def keeping_torch_generator() -> AbstractContextManager[None]:

@@ -8,7 +8,6 @@ skips nothing gets a new order, as it does without the patch.
 import itertools
 import os
 import weakref
-import zlib
 from typing import Any
 
 from shimkit._loaders.choosing import choose_position, open_report
@@ -27,6 +26,7 @@ from shimkit._loaders.protocols import batch_size_of, is_plain, reads_a_stream
 from shimkit._loaders.resharing import PendingRest
 from shimkit._loaders.sources import Source
 from shimkit._loaders.tracker import follow_passes, share_tracker, track
+from shimkit._state.random_state import torch_state_checksum
 from shimkit._streams.side_table import SideTable
 from shimkit.patches.accelerate import _adapter
 from shimkit.patches.accelerate._adapter import CHECKPOINTING, RankFiles, rank_file
@@ -51,11 +51,6 @@ _reading: SideTable[list[weakref.ref[Any]]] = SideTable(list)
 
 def _is_ours(loader: Any) -> bool:
     return hasattr(loader, "iteration") and is_plain(base_of(loader))
-
-
-def _checksum(random_state: Any) -> int:
-    """Ties our file to upstream's of the same rank, which holds this state."""
-    return zlib.crc32(bytes(random_state.tolist()))
 
 
 @PATCH.wraps(MODULE, "DataLoaderShard.__iter__")
@@ -83,7 +78,8 @@ def save_orders(
     for index, loader in enumerate(dataloaders):
         if _is_ours(loader):
             entry = _adapter.entry_for(loader, position := _position(loader), output_dir, index)
-            saved = {KEY: entry, "random_state": _checksum(torch.get_rng_state())}
+            # Ties our file to upstream's of the same rank, which holds this state.
+            saved = {KEY: entry, "random_state": torch_state_checksum(torch.get_rng_state())}
             write_beside(rank_file(output_dir, index, position.process), saved, PATCH.id)
     return upstream(output_dir, model_states, optimizers, schedulers, dataloaders, *args, **kwargs)
 
@@ -153,7 +149,7 @@ def _saved_entry(loader: Any, files: RankFiles) -> Entry | None:
     if not (saved and "random_state" in saved):
         return None
     upstreams = files.read(os.path.join(files.folder, f"random_states_{first}.pkl"))
-    if upstreams and _checksum(upstreams["torch_manual_seed"]) != saved["random_state"]:
+    if upstreams and torch_state_checksum(upstreams["torch_manual_seed"]) != saved["random_state"]:
         return None  # Another save has been here since.
     return _adapter.with_own_files(read_entry(saved[KEY], _adapter.WAY_ROUND), loader, files)
 

@@ -28,7 +28,7 @@ from shimkit._loaders.sampling import is_same_data
 from shimkit._loaders.snapshots import state_of
 from shimkit._loaders.sources import ReplaySource, SamplerSource, Source, StateSource
 from shimkit._loaders.torchdata_state import is_stateful
-from shimkit._loaders.tracker import follow_passes, track
+from shimkit._loaders.tracker import follow_passes, is_tracked, track
 from shimkit._streams.readers import streams_in
 from shimkit._streams.side_table import SideTable
 from shimkit.patches.lightning._adapter import (
@@ -68,7 +68,6 @@ class _Fit:
 
 
 _fits = SideTable(_Fit)  # By the fit loop.
-_waits_for_the_trainer: SideTable[list[bool]] = SideTable(list)  # By a plain training loader.
 
 
 @wraps_in(TRAINER, PATCH, "trainer.trainer", "Trainer.save_checkpoint")
@@ -159,7 +158,7 @@ def load_own_positions(upstream: Upstream, self: Any) -> Any:
             track(loader).reach = _REACH
         elif is_plain(loader):
             entry = plain_entries.get(index)
-            track(loader).resumes_any_pass, _waits_for_the_trainer[loader][:] = False, [True]
+            track(loader).resumes_any_pass = False
             if is_resumed and not index and self.trainer.global_step:  # The tuner loads step 0.
                 open_report(loader, place_of(self.trainer, loader), entry, None, is_first=True)
             track(loader).resume(source := entry and _plain_source(self, loader, entry))
@@ -189,7 +188,8 @@ def load_own_positions(upstream: Upstream, self: Any) -> Any:
 @wraps_in(TRAINER, PATCH, "loops.fetchers", "_DataFetcher.__iter__")
 def resume_the_trainers_pass(upstream: Upstream, self: Any) -> Any:
     """A hook that reads the training loader, as for its statistics, gets a whole pass."""
-    waiting = [track(x) for x in self.combined_loader.flattened if _waits_for_the_trainer.get(x)]
+    trackers = map(track, filter(is_tracked, self.combined_loader.flattened))
+    waiting = [tracker for tracker in trackers if not tracker.resumes_any_pass]
     for tracker in waiting:
         tracker.resumes_any_pass = True
     try:
