@@ -66,6 +66,7 @@ def restore_random_state(state: State, device: Any) -> None:
 
 
 def torch_state_checksum(state: Any) -> int:
+    """`state` is the generator's tensor, or a `memoryview` of its bytes."""
     return zlib.crc32(bytes(state.tolist()))
 
 

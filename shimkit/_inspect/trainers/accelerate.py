@@ -2,7 +2,6 @@
 
 import glob
 import itertools
-import zlib
 from pathlib import Path
 
 from shimkit._inspect import inert, loaders, sharded
@@ -11,6 +10,7 @@ from shimkit._inspect.trainers import states
 from shimkit._loaders import torchdata_state
 from shimkit._loaders.formats import UNSTAMPED
 from shimkit._loaders.position import KEY, Entry, positions_in
+from shimkit._state.random_state import torch_state_checksum
 from shimkit.patches.accelerate._adapter import is_same_save, rank_file, ranks_with_files
 
 _RANDOM, _STATES, _OURS = "random_states_*.pkl", "dl_state_dict*.bin", "shimkit_loader_*.bin"
@@ -79,7 +79,7 @@ def _plain_entry(checkpoint: Checkpoint, index: int) -> Entry | None:
         return None
     if upstreams := load_if_sound(file := folder / f"random_states_{first}.pkl"):
         random_state = inert.bytes_of(upstreams["torch_manual_seed"], file)
-        if zlib.crc32(random_state) != saved["random_state"]:
+        if torch_state_checksum(memoryview(random_state)) != saved["random_state"]:
             return None  # Another save has been here since.
     return _with_all_ranks(checkpoint, loaders.open_entry(checkpoint, saved[KEY]), index)
 
