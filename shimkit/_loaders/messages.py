@@ -30,7 +30,10 @@ def log(patch_id: str, message: str) -> None:
 class Report:
     """The one line that rank 0 writes about a resume, as soon as the way back is known."""
 
+    has_any_begun = False  # In this process.
+
     def __init__(self, progress: str = "", *, is_same_layout: bool = False) -> None:
+        Report.has_any_begun |= bool(progress)
         self.is_due = bool(progress) and is_first_process()
         self.is_same_layout, self.advice, self._progress = is_same_layout, "", progress
 
