@@ -109,12 +109,13 @@ class Position(NamedTuple):
     rows_since_state: int = 0  # Without a state, since the start of the pass.
     first_batch: int | None = None  # A checksum: the evidence that the data has started over.
     order: Order | None = None  # Of this pass.
-    next_order: Order | None = None
+    next_order: Order | None = None  # Of the pass after it.
     sampling: Sampling | None = None
     # Those of the dataset and the job's own samplers, as its first pass began and as this one did.
     numbers: list[dict[str, Any]] | None = None
     origin: TableOrigin | StreamOrigin | None = None  # In the rest of such an epoch.
-    extras: dict[str, Any] = {}  # noqa: RUF012 - by patch id, and never changed in place
+    # By patch id: random states, the dispatcher's padding, and Trainer's snapshots for a seek.
+    extras: dict[str, Any] = {}  # noqa: RUF012 - never changed in place
 
 
 class Stamp(TypedDict):

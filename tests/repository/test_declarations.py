@@ -92,9 +92,7 @@ def test_each_page_with_examples_has_a_test_that_runs_them():
         assert not examples_in(name) or f'"{name}"' in tests, name
 
 
-@pytest.mark.parametrize(
-    "page", ["docs/reference.md", "docs/patches.md", "docs/how-it-works.md", "docs/recipes.md"]
-)
+@pytest.mark.parametrize("page", ["docs/reference.md", "docs/patches.md", "docs/how-it-works.md"])
 def test_the_examples_that_need_no_library(page):
     assert_examples_run(page)
 
@@ -129,9 +127,13 @@ def test_a_required_patch_is_there_on_every_release_that_needs_it(patch):
                 assert required.window.place(release, patch.library.tested) == "inside"
 
 
-def test_the_guides_patch_works_as_written_and_retires(toy):
-    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)
-    toy.write("toy/stats.py", "def mean(values): return sum(values) / len(values)")
+def test_the_manuals_patch_works_as_one_of_ours_and_retires(toy):
+    _, code, _ = examples_in("docs/packs.md")[0]
+    code = code.replace("ourteam", "toy").replace("statistics", "toy.stats")
+    toy.write(
+        "toy/stats.py",
+        "StatisticsError = ZeroDivisionError\ndef mean(data): return sum(data) / len(data)",
+    )
     toy.write("shimkit/patches/toy/empty_mean.py", code)
     (result,) = json.loads(toy.cli("check", "toy-empty-mean", "--json").stdout)
     assert result["verdict"] == "fixed"

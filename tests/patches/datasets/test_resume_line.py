@@ -29,7 +29,11 @@ def resumed(cut, epoch=0):
 @pytest.mark.parametrize("read", [list, lambda stream: list(DataLoader(stream))])
 @pytest.mark.parametrize(
     ("cut", "epoch", "place"),
-    [(5, 0, "in epoch 0"), (0, 2, "at the start of epoch 2"), (None, 1, "after the end of epoch 1")],
+    [
+        (5, 0, "in epoch 0"),
+        (0, 2, "at the start of epoch 2"),
+        (None, 1, "after the end of epoch 1"),
+    ],
 )
 def test_the_line_says_where(lines, read, cut, epoch, place):
     read(resumed(cut, epoch))
