@@ -1,6 +1,7 @@
 """Notes what the order of a pass is drawn from, so that a resumed job can draw it again.
 
-That is the global generators, the samplers' own, and the epochs of samplers and streams.
+That is the global generators, the samplers' own, the epochs of samplers and streams, and the seeds
+of streams that were shuffled without one.
 """
 
 import contextlib
@@ -8,6 +9,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from shimkit._core.registry import is_applied
 from shimkit._loaders.position import Order
 from shimkit._loaders.protocols import Loader
 from shimkit._state.random_state import (
@@ -19,8 +21,11 @@ from shimkit._state.random_state import (
 from shimkit._streams.epochs import advance_epoch
 from shimkit._streams.pipeline import is_a
 from shimkit._streams.readers import streams_in
+from shimkit._streams.saved_seeds import seeds_of, take_seeds
 
 WORKER_SEED = "worker seed"
+AT_START = "as the iterator was made"  # A stream's `__iter__` may draw its order at once.
+_STREAM_SEEDS = "seeds of the streams"
 _GLOBAL = ("python", "numpy", "torch")
 _AT_THE_SAVE = "seed and checksum of torch"
 _STREAM_EPOCH = "epoch of stream"
@@ -60,8 +65,8 @@ class Draws:
                 self._variables[f"{kind}.epoch"] = Variable(epoch, sampler.set_epoch)
         if generator := variable_of(loader.generator):
             self._variables["DataLoader.generator"] = generator
-        streams = streams_in(loader.dataset) or filter(_has_epoch, [loader.dataset])
-        for index, stream in enumerate(streams):
+        self._streams = streams_in(loader.dataset)
+        for index, stream in enumerate(self._streams or filter(_has_epoch, [loader.dataset])):
             epoch = functools.partial(getattr, stream, "epoch")
             self._variables[f"{_STREAM_EPOCH} {index}"] = Variable(
                 epoch, functools.partial(advance_epoch, stream)
@@ -85,6 +90,18 @@ class Draws:
     def set(self, order: Order) -> None:
         for name in order.keys() & self._variables.keys():
             self._variables[name].set(order[name])
+
+    def stream_seeds(self) -> Order:
+        """These are no variables: a seed on which the ranks have agreed must never be undone."""
+        seeds = list(map(seeds_of, self._streams))
+        return {_STREAM_SEEDS: seeds} if any(seeds) else {}
+
+    def set_streams(self, order: Order) -> None:
+        """Give the streams the epochs and the seeds that they had in the saved pass."""
+        self.set(only_epochs(order))
+        if is_applied("datasets-unseeded-resume"):
+            for stream, seeds in zip(self._streams, order.get(_STREAM_SEEDS, ()), strict=False):
+                take_seeds(stream, seeds)
 
     def set_stream_epochs(self, epochs: list[int]) -> None:
         """Take them from a loader's state, if that has one for each stream."""

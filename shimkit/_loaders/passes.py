@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from shimkit._loaders.order import WORKER_SEED, Draws, without_globals
+from shimkit._loaders.order import AT_START, WORKER_SEED, Draws, without_globals
 from shimkit._loaders.position import Order, StreamOrigin, TableOrigin
 from shimkit._loaders.protocols import Batches
 from shimkit._loaders.snapshots import Snapshots
@@ -42,6 +42,8 @@ class Pass:
         self.order = without_globals(before) | self.drawn_at_start
         first = fetch(batches)
         self.order |= self.draws.changed_since(before) | {WORKER_SEED: batches._base_seed}
+        if self.is_stream:
+            self.order |= self.draws.stream_seeds() | {AT_START: self.drawn_at_start}
         self.first_batch = None if self.skipped else checksum(first)
         return first
 

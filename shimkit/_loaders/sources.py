@@ -12,7 +12,7 @@ from typing import Any
 
 from shimkit._loaders import torchdata_state
 from shimkit._loaders.messages import Report, is_first_process, log, warn_of_rows
-from shimkit._loaders.order import WORKER_SEED, Draws, only_epochs
+from shimkit._loaders.order import WORKER_SEED, Draws
 from shimkit._loaders.passes import Fetch, Pass
 from shimkit._loaders.position import Position, StreamOrigin, TableOrigin
 from shimkit._loaders.protocols import (
@@ -89,7 +89,7 @@ class _Repeating(Source):
         self._evidence, self._order = evidence, position.order or {}
         self.repeats_the_pass = WORKER_SEED in self._order
         self.worker_seed = self._order.get(WORKER_SEED) if reads_a_stream(loader) else None
-        Draws(loader).set(only_epochs(self._order))
+        Draws(loader).set_streams(self._order)
 
     def begin(self, this: Pass, batches: Batches) -> None:
         this.fetched = self.batches

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from shimkit._loaders.old_readers import OldReader
-from shimkit._loaders.order import Draws, only_epochs
+from shimkit._loaders.order import Draws
 from shimkit._loaders.passes import Fetch, Pass
 from shimkit._loaders.position import Layout, Place, Position, StreamOrigin
 from shimkit._loaders.protocols import Batches, Loader
@@ -40,7 +40,7 @@ class StreamRest(Source):
         origin = self.origin(self.share.start, self.readers)
         super().__init__(loader, saved._replace(rows=0, state=None, origin=origin), patch_id)
         self.repeats_the_pass, self._dealer = True, _Dealer(self)
-        Draws(loader).set(only_epochs(next(iter(self.readers.values())).order or {}))
+        Draws(loader).set_streams(next(iter(self.readers.values())).order or {})
 
     def reader(self, number: int) -> OldReader:
         saved = self.readers[number]

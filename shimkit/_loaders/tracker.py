@@ -13,7 +13,7 @@ from typing import Any
 from shimkit._core.patch import Patch, Upstream
 from shimkit._loaders import torchdata_state
 from shimkit._loaders.messages import Report
-from shimkit._loaders.order import Draws, has_only_reseeded, without_globals
+from shimkit._loaders.order import AT_START, Draws, has_only_reseeded, without_globals
 from shimkit._loaders.passes import Pass
 from shimkit._loaders.position import Order, Place, Position
 from shimkit._loaders.protocols import Batches, Loader, batch_size_of, reads_a_stream
@@ -189,6 +189,8 @@ class Tracker:
 def _start(draws: Draws, start: Callable[[], None], source: Source | None) -> Order:
     """Return what `start` has drawn from. Undo the draws that the saved job had made already."""
     before, is_behind = draws.now(), source and has_only_reseeded(source.position.next_order)
+    if source and source.repeats_the_pass:
+        draws.set((source.position.order or {}).get(AT_START, {}))
     start()
     drawn = draws.changed_since(before)
     if source and source.repeats_the_pass:
