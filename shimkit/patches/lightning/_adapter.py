@@ -21,6 +21,7 @@ from shimkit._streams.readers import streams_in
 from shimkit.patching import Upstream, is_applied, temporarily
 
 LAYOUT = "lightning-resume-layout"
+STOPPED = "shimkit_stopped"  # In the fit loop's state: the epoch that counts as done was cut short.
 WAY_ROUND = "set SHIMKIT_DISABLE='lightning-*resume*' to resume as Lightning would"
 # Their saves are collectives, and more ranks than the first may write.
 _SHARDED = ("DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy")

@@ -10,12 +10,14 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from shimkit._loaders.choosing import upstreams_position
+from shimkit._loaders.messages import Report
 from shimkit._loaders.position import KEY
 from shimkit._loaders.protocols import batch_size_of, is_plain, reads_a_stream
 from shimkit._loaders.sources import StateSource
-from shimkit._loaders.torchdata_state import FINISHED, workers_in
+from shimkit._loaders.torchdata_state import FINISHED, is_stateful, workers_in
 from shimkit._loaders.tracker import track
 from shimkit.patches.lightning._adapter import (
+    STOPPED,
     can_start_again,
     entry_in,
     is_for_another_layout,
@@ -31,7 +33,8 @@ PATCH = Patch(
     symptom="After a resume, later epochs are cut short, come in epoch 0's order, or train "
     "nothing.",
     cause="The iterator is made before the epoch is set, the loaded state is applied to every "
-    "pass, and a checkpoint from the end of an epoch restarts inside it.",
+    "pass, a checkpoint from the end of an epoch restarts inside it, and an epoch that was stopped "
+    "counts as done.",
     cure="Goes on in the saved epoch, finishes it once, and starts the next as any other.",
     window=Window("2.2.0"),
     needs=("datasets", "torch", "torchdata"),
@@ -51,6 +54,7 @@ class _Restart:
 
 _restarts: WeakKeyDictionary[Any, _Restart] = WeakKeyDictionary()  # By the fit loop.
 _have_plain_positions: WeakSet[Any] = WeakSet()
+_were_stopped: WeakSet[Any] = WeakSet()  # In the middle of their last epoch.
 
 
 @wraps_in(
@@ -70,8 +74,11 @@ def place_the_checkpoint(upstream: Upstream, self: Any) -> Any:
         plain = [x for x in loaders if is_plain(x) and (is_inside or can_start_again(x))]
         if len(stateful) + len(plain) * has_positions < len(loaders):
             return upstream(self)
-        _restarts[self] = _set_counters(self, states, stateful)
+        _restarts[self] = restart = _set_counters(self, states, stateful)
         _set_sampler_epochs(self)
+        is_dropped = restart.pass_is_over and not restart.states_for_next_pass
+        if is_dropped and is_stateful(loaders[0]) and (epochs := self.epoch_progress.total.started):
+            Report(f"after the end of epoch {epochs - 1}").say_nothing_is_left(PATCH.id)
     result = upstream(self)
     for loader in stateful if self.restarting else ():
         source, state = track(loader).source, loader.next_iter_state
@@ -166,8 +173,23 @@ def _set_sampler_epochs(fit_loop: Any) -> None:
 @wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.on_load_checkpoint")
 def forget_the_last_restart(upstream: Upstream, self: Any, state_dict: Any) -> Any:
     _restarts.pop(self, None)
+    _were_stopped.discard(self)
+    if state_dict.get(STOPPED) and is_applied("lightning-resume-position"):
+        for counts in (self.epoch_progress.total, self.epoch_progress.current):
+            counts.processed = counts.completed = counts.processed - 1
     (_have_plain_positions.add if KEY in state_dict else _have_plain_positions.discard)(self)
     return upstream(self, state_dict)
+
+
+@wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.on_advance_end")
+def note_a_stop(upstream: Upstream, self: Any) -> Any:
+    """Upstream counts an epoch as done although max_time, max_steps or a callback has cut it."""
+    trainer = self.trainer
+    is_told_to = trainer.should_stop or trainer.global_step == trainer.max_steps
+    has_positions = all(is_plain(x) or is_stateful(x) for x in training_loaders(self))
+    was_stopped = is_told_to and has_positions and not self.epoch_loop._num_ready_batches_reached()
+    (_were_stopped.add if was_stopped else _were_stopped.discard)(self)
+    return upstream(self)
 
 
 @wraps_in(
@@ -181,6 +203,10 @@ def save_what_is_yet_to_be_loaded(upstream: Upstream, self: Any) -> Any:
     saved, restart = upstream(self), _restarts.get(self)
     if restart and restart.states_for_next_pass:
         saved["combined_loader"] = list(restart.states_for_next_pass)
+    total = self.epoch_progress.total
+    is_that_epoch = _has_ended(total) and total.ready == total.started
+    if self in _were_stopped and is_that_epoch and is_applied("lightning-resume-position"):
+        saved[STOPPED] = True
     return saved
 
 

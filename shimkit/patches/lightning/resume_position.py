@@ -11,6 +11,7 @@ from typing import Any
 from shimkit._loaders.choosing import choose_position, open_report
 from shimkit._loaders.exchange import Entries, attempt, from_all_ranks
 from shimkit._loaders.formats import read_entry
+from shimkit._loaders.messages import warn_of_rows
 from shimkit._loaders.order import WORKER_SEED, only_epochs
 from shimkit._loaders.position import (
     KEY,
@@ -27,7 +28,7 @@ from shimkit._loaders.resharing import reshare
 from shimkit._loaders.sampling import is_same_data
 from shimkit._loaders.snapshots import state_of
 from shimkit._loaders.sources import ReplaySource, SamplerSource, Source, StateSource
-from shimkit._loaders.torchdata_state import is_stateful
+from shimkit._loaders.torchdata_state import FINISHED, batches_in, is_stateful
 from shimkit._loaders.tracker import follow_passes, is_tracked, track
 from shimkit._streams.readers import streams_in
 from shimkit._streams.side_table import SideTable
@@ -176,6 +177,8 @@ def load_own_positions(upstream: Upstream, self: Any) -> Any:
             states[n] = {} if rests[index] else state  # torchdata passes over an empty state.
         elif position := choose_position(loader, place, entry, state, PATCH.id):
             positions[index], states[n] = position, position.state or state
+            if not entry:
+                _warn_of_batches_fetched_ahead(self, state)
         self._combined_loader_states_to_load = states
     result = upstream(self)
     for index, position in positions.items():
@@ -183,6 +186,17 @@ def load_own_positions(upstream: Upstream, self: Any) -> Any:
     for index, rest in rests.items():
         track(loaders[index]).resume(rest)
     return result
+
+
+def _warn_of_batches_fetched_ahead(fit_loop: Any, state: Any) -> None:
+    batches = fit_loop.epoch_loop.batch_progress
+    is_inside = batches.current.processed and not (batches.is_last_batch or state[FINISHED])
+    if is_inside and batches_in(state) == batches.current.processed + 1:
+        warn_of_rows(
+            PATCH.id,
+            "This checkpoint was saved without shimkit, after Lightning had fetched the next "
+            "batch. Each rank loses that batch. Later checkpoints are exact.",
+        )
 
 
 @wraps_in(TRAINER, PATCH, "loops.fetchers", "_DataFetcher.__iter__")
