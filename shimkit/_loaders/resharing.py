@@ -82,7 +82,11 @@ class _Resume(NamedTuple):
         )
 
     def leave_alone(self) -> None:
-        track(self.loader).report.say_data_differs(self.patch_id)
+        report = track(self.loader).report
+        if self.needs_evidence:
+            report.say_data_differs(self.patch_id)
+        else:
+            report.say(self.patch_id, "as without shimkit, since the data is not as it was then")
 
 
 def reshare(

@@ -8,7 +8,7 @@ from typing import Any
 from shimkit._loaders.messages import warn_of_rows
 from shimkit._loaders.prepared import MODULE, base_of
 from shimkit._loaders.protocols import is_plain
-from shimkit.patches.transformers._adapter import CALLBACKS, LAYOUT, follow_runs, run_of
+from shimkit.patches.transformers._adapter import CALLBACKS, LAYOUT, Run, follow_runs, run_of
 from shimkit.patching import Patch, Seen, Upstream, Window, is_applied
 
 PATCH = Patch(
@@ -27,6 +27,7 @@ PATCH = Patch(
 follow_runs(PATCH)
 
 _EPOCH = "transformers-resume-epoch"
+_ROUNDING = 1e-6
 
 
 @PATCH.wraps(
@@ -65,7 +66,23 @@ def say_what_it_costs(upstream: Upstream, dataloader: Any, num_batches: int = 0)
                 "which may now hold other rows, so rows of this epoch may be repeated or lost. "
                 "Resume with the old settings to go on exactly.",
             )
+            return upstream(dataloader, num_batches)
+    if run and run.checkpoint and not run.saved_entry:
+        _warn_if_elsewhere(run, num_batches)
     return upstream(dataloader, num_batches)
+
+
+def _warn_if_elsewhere(run: Run, batches: int) -> None:
+    """Any checkpoint says what part of its epoch was done, and steps of another size miss that."""
+    done, length = (run.saved_state.get("epoch") or 0) % 1, run.length
+    # An epoch's short last batch makes the two differ by less than a step.
+    if length and abs(done * length - batches) >= run.place.layout.accumulation - _ROUNDING:
+        warn_of_rows(
+            PATCH.id,
+            f"Since this checkpoint was saved, the size of a step or of the data has changed: "
+            f"{done:.1%} of the epoch was done, and Trainer skips {batches / length:.1%}. So rows "
+            "of this epoch are repeated or lost. Resume with the old settings to go on exactly.",
+        )
 
 
 @PATCH.reproducer

@@ -1,11 +1,16 @@
 """Jobs with odd but valid habits. Those that are right without shimkit also run without."""
 
+import json
+
+import datasets
 import pytest
 import torch
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from support import habits
+from support.inspection import inspect
+from support.patches import switched
 from support.resume import Job, Launch, start
 from support.resume_transformers import train
 
@@ -114,3 +119,71 @@ def test_a_sampler_whose_length_follows_the_accumulation(tmp_path):
     rows_of(first := Launch(tmp_path, save_at=(2,)), table(24), 4, kind=Generating)
     rest = rows_of(Launch(tmp_path, first.path(2)), table(24), 2, 2, kind=Generating)
     assert set(rest) == set(range(8, 24))
+
+
+def unseeded():
+    return datasets.Dataset.from_list(table(24)).to_iterable_dataset(4).shuffle(buffer_size=8)
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        (Job(batch_size=2), Job(batch_size=2)),
+        (Job(batch_size=2, workers=2), Job(batch_size=2, workers=2)),
+        (Job(batch_size=1, ranks=2), Job(batch_size=1, ranks=2)),
+        (Job(batch_size=1, ranks=2, dispatch=True), Job(batch_size=1, ranks=2, dispatch=True)),
+        (Job(batch_size=1, ranks=2), Job(batch_size=2)),
+        (Job(batch_size=2), Job(batch_size=1, ranks=2)),
+    ],
+    ids=str,
+)
+def test_a_shuffle_without_a_seed(first, then, tmp_path):
+    def rows(job, launch):
+        traces, said = start(lambda *each: train(*each, data=unseeded(), max_steps=12), job, launch)
+        assert said == []
+        return [(step, row) for trace in traces for step, rows in trace.batches for row in rows]
+
+    saving = Launch(tmp_path, save_at=(4,))
+    before = [row for step, row in rows(first, saving) if step < 4]
+    after = [row for _, row in rows(then, Launch(tmp_path, saving.path(4)))]
+    assert sorted(before + after) == list(range(24))
+
+
+def test_a_stream_that_draws_its_order_as_the_iterator_is_made(tmp_path):
+    class Permuted(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter([{"row": row} for row in torch.randperm(24).tolist()])
+
+    first = Launch(tmp_path, save_at=(16,))
+    whole = rows_of(first, Permuted(), max_steps=30)
+    assert rows_of(Launch(tmp_path, first.path(16)), Permuted(), max_steps=30) == whole[32:]
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "accumulation", "warns"),
+    [(4, 1, False), (2, 2, False), (8, 1, True), (4, 2, True), (2, 1, True)],
+)
+def test_steps_of_another_size_after_a_save_without_shimkit(
+    batch_size, accumulation, warns, tmp_path
+):
+    def run(job, launch):
+        options = {"data": table(45), "max_steps": -1, "num_train_epochs": 1}
+        (trace,), said = start(lambda *each: train(*each, **options), job, launch)
+        return [row for _, rows in trace.batches for row in rows], said
+
+    first = Launch(tmp_path, save_at=(4,))
+    with switched(off=["all"]):
+        whole, _ = run(Job("table", batch_size=4), first)
+    state = first.path(4) / "trainer_state.json"  # Or transformers 4 puts the batch size back.
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"train_batch_size": batch_size}))
+    then = Job("table", batch_size=batch_size, accumulation=accumulation)
+    rest, said = run(then, Launch(tmp_path, first.path(4)))
+    assert (rest[0] != whole[16], bool(said)) == (warns, warns)
+    assert all("transformers-replay" in each for each in said)
+
+
+def test_inspect_heeds_ignore_data_skip(tmp_path):
+    first = Launch(tmp_path, save_at=(4,))
+    whole = rows_of(first, table(24), ignore_data_skip=True)
+    assert inspect(first.path(4))["verdict"] == "starts over"
+    assert rows_of(Launch(tmp_path, first.path(4)), table(24), ignore_data_skip=True)[0] == whole[0]
