@@ -24,6 +24,7 @@ _TRAINERS_FILES = [
 ]
 _SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".pkl", ".pickle", ".json")
 _NAMED_SO = re.compile(r"ckpt|checkpoint", re.IGNORECASE)
+_NAMED_LAST = re.compile(r"ckpt|checkpoint|last|latest|final", re.IGNORECASE)
 _DEPTH = 4  # Such as outputs/lightning_logs/version_0/checkpoints.
 
 
@@ -35,7 +36,7 @@ def checkpoints_at(path: Path) -> list[Checkpoint]:
     """Return one checkpoint, or those of a run's folder with the newest last."""
     if path.is_file():
         is_trainers = any(fnmatch.fnmatch(path.name, each) for each in _TRAINERS_FILES)
-        found = (is_trainers and _read_folder(path.parent)) or _read_file(path, is_asked_for=True)
+        found = (is_trainers and _read_around(path)) or _read_file(path, is_asked_for=True)
         if not found:
             raise NoCheckpointError(
                 "is no checkpoint: it is not a file of torch.save, and no pickle or JSON file "
@@ -44,15 +45,23 @@ def checkpoints_at(path: Path) -> list[Checkpoint]:
         return [found]
     if not path.is_dir():
         raise NoCheckpointError("is neither a file nor a folder")
-    if not (checkpoints := list(_search(path, _DEPTH))):
+    if not (checkpoints := list(_search(path, _DEPTH)) or list(filter(None, [_read_around(path)]))):
         raise NoCheckpointError(f"is no checkpoint, and has none within {_DEPTH} levels of folders")
     return sorted(checkpoints, key=_age)
+
+
+def _read_around(part: Path) -> Checkpoint | None:
+    """Read the checkpoint that a file or folder belongs to. verl's weights lie a level deeper."""
+    folder = part.parent
+    return _read_folder(folder.parent if folder.name in verl.ROLES else folder)
 
 
 def _age(checkpoint: Checkpoint) -> tuple[float, float]:
     """A copy changes the times, so they only count where a step is not to be had."""
     named = re.findall(r"\d+", checkpoint.path.stem)
-    step = int(named[-1]) if named else float("inf")  # Such as a last.ckpt that does not open.
+    # A last.ckpt that does not open is the newest, and a stray file is not.
+    unnumbered = float("inf") if _NAMED_LAST.search(checkpoint.path.name) else -1
+    step = int(named[-1]) if named else unnumbered
     return step if checkpoint.step is None else checkpoint.step, checkpoint.path.stat().st_mtime
 
 

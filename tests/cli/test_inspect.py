@@ -216,3 +216,24 @@ def test_the_manuals_example(capsys):
     ).groups()
     assert main(command.split()) == 0
     assert_matches(capsys.readouterr().out, shown)
+
+
+def test_a_stray_file_is_not_the_newest_checkpoint(inspect):
+    trainers_checkpoint("run", 40)
+    Path("run/notes.pt").touch()
+    assert inspect("run")[0] == 0
+
+
+def test_verls_ppo_checkpoint_needs_its_actor(inspect):
+    """The layout is that of verl's source. What is inside the files does not matter here."""
+    for step in (3, 6):
+        os.makedirs(f"run/global_step_{step}")
+        Path(f"run/global_step_{step}/data.pt").write_bytes(pickle.dumps({"position": step}))
+    os.mkdir("run/global_step_6/actor")
+    weights = sample("accelerate") / "optimizer.bin"
+    shard = shutil.copy(weights, "run/global_step_6/actor/model_world_size_1_rank_0.pt")
+    code, text = inspect("run/global_step_3")
+    assert (code, "actor is missing" in text) == (1, True)
+    for part in (shard, "run/global_step_6/actor"):
+        code, text = inspect(part)
+        assert (code, "verl, step 6" in text, "only resume_from_path" in text) == (0, True, True)

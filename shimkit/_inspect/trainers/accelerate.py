@@ -31,6 +31,8 @@ def read(folder: Path) -> Checkpoint | None:
         sharded.index_of(checkpoint, part)
     if not (ranks := len(glob.glob(_RANDOM, root_dir=folder))):
         checkpoint.fail(folder / _RANDOM, "is missing, so the save did not finish")
+    if (folder / "optimizer.bin").exists() and not any(folder.glob("*model*")):
+        checkpoint.fail(folder / "model.safetensors", "is missing")
     for index in itertools.count():
         file = folder / (f"dl_state_dict_{index}.bin" if index else "dl_state_dict.bin")
         if file.exists():

@@ -8,6 +8,7 @@ from shimkit._inspect.checkpoint import EARLIER, FROM_NOW_ON, Checkpoint, Verdic
 from shimkit._inspect.trainers import states
 from shimkit._loaders import torchdata_state
 from shimkit._loaders.position import KEY
+from shimkit.patches.lightning._adapter import STOPPED
 
 _VERSION = "pytorch-lightning_version"
 _META = "meta.pt"
@@ -77,6 +78,13 @@ def read_trainers(
         each._replace(epoch=content["epoch"]) if each.epoch is None else each
         for each in checkpoint.positions
     ]
+    was_cut = trained and not has_ended and epochs["processed"] == epochs["started"]
+    if was_cut and not saved.get(STOPPED):
+        text = (
+            f"its epoch counts as done after {count(trained, 'batch')}. If the job was stopped "
+            "there, a resume skips the rest of that epoch unless it sets max_steps."
+        )
+        checkpoint.find("epoch", Verdict.UNPROVEN, text, FROM_NOW_ON)
     if any(each.check == "position" for each in checkpoint.findings):
         return
     if has_ended:

@@ -55,6 +55,11 @@ def _read(folder: Path) -> Checkpoint:
         _judge_entry(checkpoint, entry)
     else:
         _judge_counters(checkpoint, state)
+    if (state["epoch"] or 0) % 1 and load_if_sound(folder / _ARGUMENTS).get("ignore_data_skip"):
+        text = (
+            "the job had ignore_data_skip=True. With that, a resume begins the epoch's data anew."
+        )
+        checkpoint.find("arguments", Verdict.STARTS_OVER, text, "Resume without that argument.")
     if not any(folder.glob(_RANDOM)):
         text = "it has no optimizer or random state, as under save_only_model. Those start afresh."
         checkpoint.find("files", Verdict.EXACT, text)

@@ -9,6 +9,7 @@ from shimkit._loaders.torchdata_state import is_loader_state
 
 _LATEST = "latest_checkpointed_iteration.txt"
 _SHARDS = "*_world_size_*_rank_*.pt"
+ROLES = ("actor", "critic")
 FILES = ("data.pt", "data_*.pt", _SHARDS)
 
 
@@ -18,6 +19,8 @@ def read(folder: Path) -> Checkpoint | None:
         return None
     checkpoint = Checkpoint(folder, "verl", int(name[1]))
     _check_shards(checkpoint)
+    if (folder / "data.pt").exists() and not (folder / "actor").is_dir():
+        checkpoint.fail(folder / "actor", "is missing. max_actor_ckpt_to_keep removes old ones")
     matches = (re.fullmatch(r"data(?:_(\d+))?\.pt", file.name) for file in folder.iterdir())
     files = {int(each[1] or 0): folder / each[0] for each in matches if each}
     saved = {rank: checkpoint.load(files[rank]) for rank in sorted(files)}
@@ -35,6 +38,9 @@ def read(folder: Path) -> Checkpoint | None:
     if finished.isdecimal() and int(finished) < int(name[1]):
         text = f"{_LATEST} names step {finished}, so this save may not have finished."
         checkpoint.find("files", Verdict.UNPROVEN, text, f"resume_mode=auto takes step {finished}.")
+    elif not (finished.isdecimal() and (folder.parent / f"global_step_{finished}").is_dir()):
+        text = f"no {_LATEST} beside it names a checkpoint, so only resume_from_path finds it."
+        checkpoint.find("files", Verdict.EXACT, text)
     return checkpoint
 
 

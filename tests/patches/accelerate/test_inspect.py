@@ -39,3 +39,10 @@ def test_a_damaged_state(tmp_path):
         os.truncate(folder / "dl_state_dict.bin", 100)
 
     assert_verdicts(train, Job(), tmp_path, {5: "fails"}, damage=damage)
+
+
+def test_missing_weights(tmp_path):
+    def damage(folder):
+        os.remove(folder / "model.safetensors")
+
+    assert_verdicts(train, Job(), tmp_path, {5: "fails"}, damage=damage)
