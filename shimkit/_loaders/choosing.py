@@ -2,9 +2,11 @@
 
 from shimkit._loaders import torchdata_state
 from shimkit._loaders.messages import NO_POSITION, Report, describe_progress, log, warn_of_rows
+from shimkit._loaders.order import samplers_of
 from shimkit._loaders.position import Entry, Place, Position, layout_for, layout_in, positions_in
-from shimkit._loaders.protocols import Loader
+from shimkit._loaders.protocols import Loader, reads_a_stream
 from shimkit._loaders.resharing import changes_for
+from shimkit._loaders.sampling import sampling_of
 from shimkit._loaders.tracker import track
 from shimkit._streams.pipeline import State
 from shimkit._streams.readers import streams_in
@@ -14,6 +16,23 @@ def upstreams_position(state: State, batch_size: int) -> Position:
     """Return what a stateful loader's own state amounts to."""
     rows = torchdata_state.batches_in(state) * batch_size
     return Position(rows=rows, has_ended=state[torchdata_state.FINISHED], state=state)
+
+
+def could_be_from(state: State, loader: Loader, entry: Entry | None) -> bool:
+    """Say whether a stateful loader can take a state. A job's next stage may bring other data."""
+    if reads_a_stream(loader) or torchdata_state.is_of_a_stream(state):
+        return reads_a_stream(loader) and torchdata_state.is_of_a_stream(state)
+    if not (now := sampling_of(loader)):
+        return True
+    if then := entry and positions_in(entry)[0].sampling:
+        return (then["kind"], then["rows"]) == (now["kind"], now["rows"])
+    kinds = map(type, samplers_of(loader))
+    is_stateless = all(
+        k.__module__.startswith("torch.") or k.__name__ == "BatchSampler" for k in kinds
+    )
+    if is_stateless and torchdata_state.has_sampler_state(state):
+        return False
+    return now["length"] is None or torchdata_state.batches_in(state) <= len(loader)
 
 
 def open_report(

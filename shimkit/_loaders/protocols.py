@@ -42,6 +42,7 @@ class Loader(Protocol):
     worker_init_fn: Any
 
     def __iter__(self) -> Iterator[Any]: ...
+    def __len__(self) -> int: ...
 
 
 class StatefulLoader(Loader, Protocol):

@@ -33,10 +33,18 @@ def batches_in(state: State) -> int:
     return int(state.get("_num_yielded", 0))
 
 
+def _readers_in(state: State) -> list[State]:
+    has_workers = "_snapshot" in state
+    return list(state["_snapshot"]["_worker_snapshots"].values()) if has_workers else [state]
+
+
+def is_of_a_stream(state: State) -> bool:
+    return any(each["fetcher_state"] for each in _readers_in(state))
+
+
 def has_stream_state(state: State) -> bool:
     """Say whether an iterable dataset has saved a position of its own."""
-    readers = state["_snapshot"]["_worker_snapshots"].values() if "_snapshot" in state else [state]
-    fetchers = [(each["dataset_state"], each["fetcher_state"]) for each in readers]
+    fetchers = [(each["dataset_state"], each["fetcher_state"]) for each in _readers_in(state)]
     return any(fetcher and (own or fetcher["dataset_iter_state"]) for own, fetcher in fetchers)
 
 
@@ -63,8 +71,7 @@ def _is_a_count(state: object) -> bool:
 
 def stream_epochs_in(state: State) -> list[int]:
     """Return the epoch of each `datasets` stream, as the first reader has saved them."""
-    workers = state["_snapshot"]["_worker_snapshots"].values() if "_snapshot" in state else [state]
-    return [stream["epoch"] for stream in _stream_states(next(iter(workers), None))]
+    return [stream["epoch"] for stream in _stream_states(_readers_in(state)[:1])]
 
 
 def _stream_states(state: Any) -> Iterator[State]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from shimkit._loaders.choosing import upstreams_position
+from shimkit._loaders.choosing import could_be_from, upstreams_position
 from shimkit._loaders.messages import Report
 from shimkit._loaders.position import KEY
 from shimkit._loaders.protocols import batch_size_of, is_plain, reads_a_stream
@@ -25,6 +25,7 @@ from shimkit.patches.lightning._adapter import (
     training_loaders,
 )
 from shimkit.patches.lightning._packages import TRAINER, wraps_in
+from shimkit.patches.lightning._stopped import Stop, outlines_of, stop_of
 from shimkit.patching import Patch, Seen, Upstream, Window, is_applied, temporarily
 
 PATCH = Patch(
@@ -49,12 +50,15 @@ class _Restart:
     pass_is_over: bool  # Perhaps with the rest of the epoch still to come.
     step_is_unfinished: bool  # Saved in on_train_batch_end, before any validation.
     has_stepped: bool  # Saved after a step of this epoch.
+    is_reopened: bool  # Upstream had run the hooks of this epoch's end.
+    has_metrics: bool  # Those that were logged before the checkpoint.
     states_for_next_pass: list[Any]
 
 
 _restarts: WeakKeyDictionary[Any, _Restart] = WeakKeyDictionary()  # By the fit loop.
 _have_plain_positions: WeakSet[Any] = WeakSet()
 _were_stopped: WeakSet[Any] = WeakSet()  # In the middle of their last epoch.
+_stops: WeakKeyDictionary[Any, Stop] = WeakKeyDictionary()  # From a checkpoint.
 
 
 @wraps_in(
@@ -70,11 +74,17 @@ def place_the_checkpoint(upstream: Upstream, self: Any) -> Any:
     if self not in _restarts:
         has_positions = self in _have_plain_positions and is_applied("lightning-resume-position")
         _have_plain_positions.discard(self)
-        is_inside = self.restarting and not self.epoch_loop.batch_progress.is_last_batch
+        stop = _stops.pop(self, None)
+        if stop and (stop["data"] != outlines_of(self) or _has_other_data(self, states)):
+            stop = None
+        goes_on = self.restarting or stop
+        is_inside = goes_on and not self.epoch_loop.batch_progress.is_last_batch
         plain = [x for x in loaders if is_plain(x) and (is_inside or can_start_again(x))]
         if len(stateful) + len(plain) * has_positions < len(loaders):
             return upstream(self)
-        _restarts[self] = restart = _set_counters(self, states, stateful)
+        _restarts[self] = restart = _set_counters(self, states, stateful, bool(stop))
+        if stop:
+            self.trainer._logger_connector._callback_metrics.update(stop["metrics"])
         _set_sampler_epochs(self)
         is_dropped = restart.pass_is_over and not restart.states_for_next_pass
         if is_dropped and is_stateful(loaders[0]) and (epochs := self.epoch_progress.total.started):
@@ -89,32 +99,42 @@ def place_the_checkpoint(upstream: Upstream, self: Any) -> Any:
 
 
 @wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.setup_data")
-def reload_the_stopped_epoch(upstream: Upstream, self: Any) -> Any:
-    """Under max_steps, the counter has moved past an epoch that is about to be finished."""
-    total, is_last = self.epoch_progress.total, self.epoch_loop.batch_progress.is_last_batch
+def load_the_data_of_the_epoch(upstream: Upstream, self: Any) -> Any:
+    """A job that reloads its data goes by `current_epoch`, which is not yet the one to train."""
     has_positions = self in _have_plain_positions or self._combined_loader_states_to_load
-    was_stopped = _has_ended(total) and not (is_last or total.ready > total.started)
     reloads = self.trainer.reload_dataloaders_every_n_epochs
-    if not (reloads and has_positions and was_stopped and self.restarting):
+    if self in _restarts or not (reloads and has_positions):
         return upstream(self)
+    epochs = self.epoch_progress.current
+    epoch = epochs.processed - _reopens_its_epoch(self, self.restarting or self in _stops)
+    epoch -= epoch % reloads
 
     def ask_in_that_epoch(ask: Upstream) -> Any:
-        epochs = self.epoch_progress.current
-        completed, epochs.completed = epochs.completed, epochs.processed - 1
+        completed, epochs.completed = epochs.completed, epoch
         try:
             return ask()
         finally:
             epochs.completed = completed
 
     with temporarily(self._data_source, "dataloader", ask_in_that_epoch, once=True):
-        return upstream(self)
+        result = upstream(self)
+    self._last_train_dl_reload_epoch = epoch
+    return result
+
+
+def _reopens_its_epoch(fit_loop: Any, goes_on: bool) -> bool:
+    """Upstream also ends an epoch where it merely stops."""
+    total, is_last = fit_loop.epoch_progress.total, fit_loop.epoch_loop.batch_progress.is_last_batch
+    return goes_on and _has_ended(total) and not (is_last or total.ready > total.started)
 
 
 def _has_ended(epochs: Any) -> bool:
     return bool(epochs.processed > epochs.completed or epochs.processed == epochs.started > 0)
 
 
-def _set_counters(fit_loop: Any, states: list[Any], stateful: list[Any]) -> _Restart:
+def _set_counters(
+    fit_loop: Any, states: list[Any], stateful: list[Any], was_stopped: bool
+) -> _Restart:
     epochs, batches = fit_loop.epoch_progress, fit_loop.epoch_loop.batch_progress
     would_load = fit_loop.restarting
     step_is_unfinished = batches.current.processed > batches.current.completed
@@ -127,14 +147,12 @@ def _set_counters(fit_loop: Any, states: list[Any], stateful: list[Any]) -> _Res
         batches.increment_completed()
 
     total = epochs.total
-    has_ended = _has_ended(total)
-    is_about_to_start = total.ready > total.started
-    # Under max_steps, upstream also ends an epoch where it merely stops.
-    is_after_epoch = has_ended and (batches.is_last_batch or is_about_to_start or not would_load)
+    is_reopened = _reopens_its_epoch(fit_loop, would_load or was_stopped)
+    is_after_epoch = _has_ended(total) and not is_reopened
     for counts in (epochs.total, epochs.current):
         if is_after_epoch:
             counts.ready = counts.started = counts.completed = counts.processed
-        elif has_ended:
+        elif is_reopened:
             counts.processed = counts.completed = counts.processed - 1
 
     pass_is_over = is_after_epoch or batches.is_last_batch
@@ -146,7 +164,15 @@ def _set_counters(fit_loop: Any, states: list[Any], stateful: list[Any]) -> _Res
     elif total.ready:
         fit_loop._restarting = fit_loop.epoch_loop.restarting = True
     has_stepped = not is_after_epoch and batches.current.completed > 0
-    return _Restart(is_after_epoch, pass_is_over, step_is_unfinished, has_stepped, later)
+    return _Restart(
+        is_after_epoch,
+        pass_is_over,
+        step_is_unfinished,
+        has_stepped,
+        is_reopened,
+        has_metrics=was_stopped,
+        states_for_next_pass=later,
+    )
 
 
 def _carries_over(fit_loop: Any, loaders: list[Any], states: list[Any], would_load: bool) -> bool:
@@ -155,11 +181,23 @@ def _carries_over(fit_loop: Any, loaders: list[Any], states: list[Any], would_lo
         is_changed = is_for_another_layout(fit_loop.trainer, loader, entry_in(state))
         if is_changed or workers_in(state) != loader.num_workers:
             return False
+    if not would_load and _has_other_data(fit_loop, states):
+        return False
     if would_load or not any(map(reads_a_stream, loaders)):
         return True
     # A stream that limit_train_batches has cut short may go on where it was.
     is_cut_short = not any(state[FINISHED] for state in states)
     return is_cut_short and fit_loop.epoch_loop.batch_progress.is_last_batch
+
+
+def _has_other_data(fit_loop: Any, states: list[Any]) -> bool:
+    loaders = training_loaders(fit_loop)
+    pairs = ((loaders[i], states[n]) for i, n in states_by_loader(fit_loop, states).items())
+    return not all(
+        is_for_another_layout(fit_loop.trainer, loader, entry_in(state))
+        or could_be_from(state, loader, entry_in(state))
+        for loader, state in pairs
+    )
 
 
 def _set_sampler_epochs(fit_loop: Any) -> None:
@@ -174,21 +212,28 @@ def _set_sampler_epochs(fit_loop: Any) -> None:
 def forget_the_last_restart(upstream: Upstream, self: Any, state_dict: Any) -> Any:
     _restarts.pop(self, None)
     _were_stopped.discard(self)
-    if state_dict.get(STOPPED) and is_applied("lightning-resume-position"):
-        for counts in (self.epoch_progress.total, self.epoch_progress.current):
-            counts.processed = counts.completed = counts.processed - 1
+    _stops.pop(self, None)
+    if STOPPED in state_dict and is_applied("lightning-resume-position"):
+        _stops[self] = state_dict[STOPPED]
     (_have_plain_positions.add if KEY in state_dict else _have_plain_positions.discard)(self)
     return upstream(self, state_dict)
 
 
 @wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.on_advance_end")
 def note_a_stop(upstream: Upstream, self: Any) -> Any:
-    """Upstream counts an epoch as done although max_time, max_steps or a callback has cut it."""
-    trainer = self.trainer
-    is_told_to = trainer.should_stop or trainer.global_step == trainer.max_steps
+    """Upstream counts an epoch as done although max_time or a callback has cut it short."""
     has_positions = all(is_plain(x) or is_stateful(x) for x in training_loaders(self))
-    was_stopped = is_told_to and has_positions and not self.epoch_loop._num_ready_batches_reached()
+    is_short = not self.epoch_loop._num_ready_batches_reached()
+    was_stopped = self.trainer.should_stop and has_positions and is_short
     (_were_stopped.add if was_stopped else _were_stopped.discard)(self)
+    return upstream(self)
+
+
+@wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.on_advance_start")
+def begin_the_reopened_epoch(upstream: Upstream, self: Any) -> Any:
+    """Newer releases leave out on_train_epoch_start in mid-epoch, but call it after a stop."""
+    if (restart := _restarts.get(self)) and restart.is_reopened:
+        self._restart_stage = None
     return upstream(self)
 
 
@@ -206,7 +251,7 @@ def save_what_is_yet_to_be_loaded(upstream: Upstream, self: Any) -> Any:
     total = self.epoch_progress.total
     is_that_epoch = _has_ended(total) and total.ready == total.started
     if self in _were_stopped and is_that_epoch and is_applied("lightning-resume-position"):
-        saved[STOPPED] = True
+        saved[STOPPED] = stop_of(self)
     return saved
 
 
@@ -230,7 +275,7 @@ def start_the_next_pass(upstream: Upstream, self: Any, data_fetcher: Any) -> Any
     fit_loop = self.trainer.fit_loop
     restart = _restarts.get(fit_loop)
     if restart and self.restarting:
-        _go_on_inside_the_epoch(fit_loop)
+        _go_on_inside_the_epoch(fit_loop, restart)
     if restart is None or self.restarting:
         return upstream(self, data_fetcher)
     _end_the_saved_passes(fit_loop, restart)
@@ -267,12 +312,13 @@ def _end_the_saved_passes(fit_loop: Any, restart: _Restart) -> None:
             source.end_pass(loader)
 
 
-def _go_on_inside_the_epoch(fit_loop: Any) -> None:
+def _go_on_inside_the_epoch(fit_loop: Any, restart: _Restart) -> None:
     """Older releases count the epoch as begun a second time, and step its schedulers twice."""
     for counts in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
         counts.ready = counts.started = counts.processed + 1
     # A plateau scheduler is left to upstream: its metric may be from before the checkpoint.
-    if not any(config.reduce_on_plateau for config in fit_loop.trainer.lr_scheduler_configs):
+    schedulers = fit_loop.trainer.lr_scheduler_configs
+    if restart.has_metrics or not any(config.reduce_on_plateau for config in schedulers):
         fit_loop._restarting = False
 
 

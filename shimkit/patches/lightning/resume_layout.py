@@ -15,7 +15,7 @@ from shimkit._loaders.resharing import batches_left
 from shimkit._loaders.torchdata_state import is_stateful
 from shimkit._loaders.tracker import track
 from shimkit._streams.side_table import SideTable
-from shimkit.patches.lightning._adapter import WAY_ROUND, place_of, training_loaders
+from shimkit.patches.lightning._adapter import STOPPED, WAY_ROUND, place_of, training_loaders
 from shimkit.patches.lightning._packages import TRAINER, wraps_in
 from shimkit.patching import Patch, Seen, Upstream, Window
 
@@ -90,7 +90,10 @@ def count_in_the_new_batches(upstream: Upstream, self: Any) -> Any:
 
 def _has_other_steps(fit_loop: Any, entry: Entry) -> bool:
     """Say whether any step so far was of another size than the next will be."""
-    place = place_of(fit_loop.trainer, training_loaders(fit_loop)[0])
+    loader = training_loaders(fit_loop)[0]
+    if not (is_plain(loader) or is_stateful(loader)):  # A job's next stage may bring any iterable.
+        return False
+    place = place_of(fit_loop.trainer, loader)
     then, now, extras = layout_for(entry, place), place.layout, positions_in(entry)[0].extras
     steps = (_rows(then) * then.accumulation, extras.get(_FIRST_STEP))
     return _rows(now) * now.accumulation not in steps or PATCH.id in extras
@@ -107,7 +110,10 @@ def add_the_steps_that_remain(upstream: Upstream, self: Any) -> Any:
         return estimate
     epochs, batches = saved["epoch_progress"]["current"], saved["epoch_loop.batch_progress"]
     index = _batch_index(self.fit_loop, entries[0], batches["current"]["processed"])
-    has_ended = batches["is_last_batch"] or epochs["processed"] == epochs["started"]
+    is_counted_as_done = epochs["processed"] == epochs["started"]
+    has_ended = batches["is_last_batch"] or (
+        is_counted_as_done and STOPPED not in saved["state_dict"]
+    )
     accumulation = self.accumulate_grad_batches
     whole = math.ceil(length / accumulation)
     left = 0 if has_ended else max(whole - index // accumulation, 0)

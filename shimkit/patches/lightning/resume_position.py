@@ -5,6 +5,7 @@ each rank's position in each training loader, and `_loaders/sources.py` takes th
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Sized
 from typing import Any
 
@@ -189,7 +190,10 @@ def load_own_positions(upstream: Upstream, self: Any) -> Any:
 
 
 def _warn_of_batches_fetched_ahead(fit_loop: Any, state: Any) -> None:
-    batches = fit_loop.epoch_loop.batch_progress
+    trainer, batches = fit_loop.trainer, fit_loop.epoch_loop.batch_progress
+    step_takes = inspect.signature(trainer.lightning_module.training_step).parameters
+    if "dataloader_iter" in step_takes or 0 <= trainer.max_steps <= trainer.global_step:
+        return
     is_inside = batches.current.processed and not (batches.is_last_batch or state[FINISHED])
     if is_inside and batches_in(state) == batches.current.processed + 1:
         warn_of_rows(

@@ -2,55 +2,20 @@
 
 import dataclasses
 import queue
-import random
 import types
 
-import datasets
-import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.utils.data import DataLoader, IterableDataset
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shimkit
 from support import habits
-from support.inspection import inspect
+from support.lightning_rows import ALL, LOADERS, Recording, fit, rows_as_a_tensor, stream_of_all
 from support.patches import switched
 from support.resume import Job, on_ranks
 
-ALL = list(range(24))
-
-
 either_way = pytest.mark.usefixtures("_either_way")
-
-
-class Recording(lightning.LightningModule):
-    def __init__(self, loader):
-        super().__init__()
-        self.weight, self.rows, self.loader = torch.nn.Parameter(torch.ones(())), [], loader
-
-    def train_dataloader(self):
-        return self.loader
-
-    def training_step(self, batch):
-        self.rows += (batch["graph"].rows if isinstance(batch, dict) else batch).tolist()
-        return self.weight**2
-
-    def on_train_batch_end(self, *args):
-        if self.global_step == 4 and not self.trainer.ckpt_path:
-            self.trainer.save_checkpoint("saved.ckpt")
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
-
-
-def fit(model, resume=None, **options):
-    random.seed(0)
-    torch.manual_seed(0)
-    trainer = lightning.Trainer(accelerator="cpu", barebones=True, **{"max_epochs": 1} | options)
-    trainer.fit(model, ckpt_path=resume)
-    return model
 
 
 def around_a_resume(first, second, kind=Recording, **options):
@@ -216,82 +181,6 @@ def test_a_hook_that_reads_the_loader_gets_every_row(data):
     assert around_a_resume(DataLoader(data, 2), DataLoader(data, 2), kind=Measuring)[0] == ALL
 
 
-def test_a_stopped_epoch_is_finished_on_its_own_data():
-    class Reloading(Recording):
-        def train_dataloader(self):
-            return DataLoader(ALL[6 * self.current_epoch :][:6], 2)
-
-    options = {"max_epochs": None, "reload_dataloaders_every_n_epochs": 1}
-    first = fit(Reloading(None), max_steps=4, **options)
-    first.trainer.save_checkpoint("saved.ckpt")
-    assert first.rows + fit(Reloading(None), "saved.ckpt", max_steps=12, **options).rows == ALL
-
-
-class Stops(Recording):
-    """As max_time does, or a callback that has heard of a pre-emption."""
-
-    def on_train_batch_end(self, *args):
-        self.trainer.should_stop = self.global_step in self.stops
-
-
-def stopping(loader, *stops):
-    model = Stops(loader)
-    model.stops = stops
-    return model
-
-
-def stream_of_all():
-    return datasets.Dataset.from_dict({"i": ALL}).to_iterable_dataset(2)
-
-
-def rows_as_a_tensor(rows):
-    return torch.tensor([row["i"] for row in rows])
-
-
-LOADERS = {
-    "table": lambda: DataLoader(ALL, 2, shuffle=True),
-    "stream": lambda: DataLoader(stream_of_all(), 2, collate_fn=rows_as_a_tensor),
-    "stateful": lambda: StatefulDataLoader(stream_of_all(), 2, collate_fn=rows_as_a_tensor),
-}
-
-
-@pytest.mark.parametrize("saves_after_fit", [False, True])
-@pytest.mark.parametrize("kind", LOADERS)
-def test_a_job_that_is_stopped_again_and_again_has_each_row_in_each_epoch(kind, saves_after_fit):
-    rows, resume = [], None
-    for job, limit in enumerate([-1, -1, -1, 17, -1]):  # An epoch has 12 steps.
-        model = stopping(LOADERS[kind](), 3, 7, 12)
-        saving = ModelCheckpoint(f"job-{job}")
-        trainer = lightning.Trainer(
-            accelerator="cpu",
-            max_epochs=2,
-            max_steps=limit,
-            callbacks=[saving],
-            logger=False,
-            enable_progress_bar=False,
-        )
-        trainer.fit(model, ckpt_path=resume)
-        rows, resume = rows + model.rows, saving.best_model_path
-        if saves_after_fit:
-            trainer.save_checkpoint(resume)
-        assert inspect(resume)["verdict"] in ("exact", "unproven")[: 1 + (job in (2, 4))]
-    assert sorted(rows[:24]) == sorted(rows[24:]) == ALL
-
-
-@either_way
-def test_an_epoch_that_the_job_ends_on_purpose_stays_ended():
-    class Skips(Recording):
-        def on_train_batch_start(self, batch, batch_idx):
-            return -1 if self.current_epoch == 0 and batch_idx == 5 else None
-
-        def on_train_epoch_end(self):
-            self.trainer.should_stop = True  # As early stopping does.
-            self.trainer.save_checkpoint("ended.ckpt")
-
-    fit(Skips(DataLoader(ALL, 2)), max_epochs=2)
-    assert fit(Skips(DataLoader(ALL, 2)), "ended.ckpt", max_epochs=2).rows == ALL
-
-
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_shuffle_without_a_seed_under_a_plain_loader(workers):
     def loader():
@@ -310,3 +199,10 @@ def test_a_batch_that_was_lost_before_shimkit_stops_a_strict_job(monkeypatch):
     monkeypatch.setenv("SHIMKIT_STRICT", "1")
     with pytest.raises(shimkit.ShimkitWarning, match="lightning-resume-position"):
         fit(Recording(LOADERS["stateful"]()), "saved.ckpt")
+
+
+def test_a_finished_job_has_no_batch_to_lose(monkeypatch):
+    with switched(off=["all"]):
+        fit(Recording(LOADERS["stateful"]()), max_steps=4)
+    monkeypatch.setenv("SHIMKIT_STRICT", "1")
+    assert fit(Recording(LOADERS["stateful"]()), "saved.ckpt", max_steps=4).rows == []
