@@ -32,7 +32,8 @@ def read(folder: Path) -> Checkpoint | None:
     if not (ranks := len(glob.glob(_RANDOM, root_dir=folder))):
         checkpoint.fail(folder / _RANDOM, "is missing, so the save did not finish")
     if (folder / "optimizer.bin").exists() and not any(folder.glob("*model*")):
-        checkpoint.fail(folder / "model.safetensors", "is missing")
+        text = "it has no model file, so a resume fails unless a hook of the job loads the weights."
+        checkpoint.find("files", Verdict.UNPROVEN, text)
     for index in itertools.count():
         file = folder / (f"dl_state_dict_{index}.bin" if index else "dl_state_dict.bin")
         if file.exists():

@@ -84,7 +84,7 @@ def read_trainers(
             f"its epoch counts as done after {count(trained, 'batch')}. If the job was stopped "
             "there, a resume skips the rest of that epoch unless it sets max_steps."
         )
-        checkpoint.find("epoch", Verdict.UNPROVEN, text, FROM_NOW_ON)
+        checkpoint.find("epoch", Verdict.UNPROVEN, text)
     if any(each.check == "position" for each in checkpoint.findings):
         return
     if has_ended:

@@ -56,10 +56,8 @@ def _read(folder: Path) -> Checkpoint:
     else:
         _judge_counters(checkpoint, state)
     if (state["epoch"] or 0) % 1 and load_if_sound(folder / _ARGUMENTS).get("ignore_data_skip"):
-        text = (
-            "the job had ignore_data_skip=True. With that, a resume begins the epoch's data anew."
-        )
-        checkpoint.find("arguments", Verdict.STARTS_OVER, text, "Resume without that argument.")
+        text = "the job had ignore_data_skip=True, so the epoch starts over unless the job skips."
+        checkpoint.find("arguments", Verdict.UNPROVEN, text, "If it does not, drop that argument.")
     if not any(folder.glob(_RANDOM)):
         text = "it has no optimizer or random state, as under save_only_model. Those start afresh."
         checkpoint.find("files", Verdict.EXACT, text)

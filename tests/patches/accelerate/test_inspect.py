@@ -41,8 +41,9 @@ def test_a_damaged_state(tmp_path):
     assert_verdicts(train, Job(), tmp_path, {5: "fails"}, damage=damage)
 
 
-def test_missing_weights(tmp_path):
+def test_weights_that_only_a_hook_could_load(tmp_path):
     def damage(folder):
-        os.remove(folder / "model.safetensors")
+        os.rename(folder / "model.safetensors", folder / "pytorch_lora_weights.safetensors")
 
-    assert_verdicts(train, Job(), tmp_path, {5: "fails"}, damage=damage)
+    (record,) = assert_verdicts(train, Job(), tmp_path, {5: "unproven"}, damage=damage)
+    assert "no model file" in record["said"]
