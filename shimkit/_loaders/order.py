@@ -24,7 +24,7 @@ from shimkit._streams.readers import streams_in
 from shimkit._streams.saved_seeds import seeds_of, take_seeds
 
 WORKER_SEED = "worker seed"
-AT_START = "as the iterator was made"  # A stream's `__iter__` may draw its order at once.
+AT_START = "as the stream was opened"
 _STREAM_SEEDS = "seeds of the streams"
 _GLOBAL = ("python", "numpy", "torch")
 _AT_THE_SAVE = "seed and checksum of torch"

@@ -23,6 +23,7 @@ class Pass:
     snapshots: Snapshots | None
     numbers: list[dict[str, Any]]
     order: Order | None = None  # Known from the first draw on. Empty if that was not seen.
+    drawn_by_iter: Order | None = None
     first_batch: int | None = None
     fetched: int = 0  # In this pass, also before a resume.
     skipped: int = 0  # Those of them that the iterator has not counted.
@@ -36,6 +37,16 @@ class Pass:
     indices: Iterator[Any] | None = None
     origin_after: Callable[[int], TableOrigin | StreamOrigin] | None = None
 
+    def open(self, next_order: Order | None, call_iter: Callable[[], None]) -> None:
+        """A stream's `__iter__` may draw its order at once. Note that, or repeat it."""
+        if self.order and (saved := self.order.get(AT_START)):
+            with self.draws.repeating(saved, next_order):
+                call_iter()
+        else:
+            before = self.draws.now()
+            call_iter()
+            self.drawn_by_iter = self.draws.changed_since(before)
+
     def draw_first(self, fetch: Fetch, batches: Batches) -> Any:
         """Fetch the first indices, or a stream's first batch, and note what they came from."""
         before = self.draws.now()
@@ -43,7 +54,7 @@ class Pass:
         first = fetch(batches)
         self.order |= self.draws.changed_since(before) | {WORKER_SEED: batches._base_seed}
         if self.is_stream:
-            self.order |= self.draws.stream_seeds() | {AT_START: self.drawn_at_start}
+            self.order |= self.draws.stream_seeds() | {AT_START: self.drawn_by_iter}
         self.first_batch = None if self.skipped else checksum(first)
         return first
 

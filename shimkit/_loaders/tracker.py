@@ -13,7 +13,7 @@ from typing import Any
 from shimkit._core.patch import Patch, Upstream
 from shimkit._loaders import torchdata_state
 from shimkit._loaders.messages import Report
-from shimkit._loaders.order import AT_START, Draws, has_only_reseeded, without_globals
+from shimkit._loaders.order import Draws, has_only_reseeded, without_globals
 from shimkit._loaders.passes import Pass
 from shimkit._loaders.position import Order, Place, Position
 from shimkit._loaders.protocols import Batches, Loader, batch_size_of, reads_a_stream
@@ -145,6 +145,9 @@ class Tracker:
         if source:
             self._resumed, this.fetch = this, functools.partial(source.fetch, this)
             source.begin(this, batches)
+        if this.is_stream and not loader.num_workers:
+            next_order = source.position.next_order if source else None
+            _about_to_open[loader.dataset][:] = [functools.partial(this.open, next_order)]
 
     def _source_for(self, batches: Batches) -> Source | None:
         is_again = self._resumed and self._resumed.iterator() is batches  # Its workers last.
@@ -189,8 +192,6 @@ class Tracker:
 def _start(draws: Draws, start: Callable[[], None], source: Source | None) -> Order:
     """Return what `start` has drawn from. Undo the draws that the saved job had made already."""
     before, is_behind = draws.now(), source and has_only_reseeded(source.position.next_order)
-    if source and source.repeats_the_pass:
-        draws.set((source.position.order or {}).get(AT_START, {}))
     start()
     drawn = draws.changed_since(before)
     if source and source.repeats_the_pass:
@@ -206,6 +207,9 @@ def _with_origin(position: Position, this: Pass | None, batch_size: int) -> Posi
 
 _trackers: SideTable[list[Tracker]] = SideTable(lambda: [Tracker()])  # By the loader.
 _passes: SideTable[list[tuple[Tracker, Pass]]] = SideTable(list)  # By the iterator.
+_about_to_open: SideTable[list[Callable[[Callable[[], None]], None]]] = SideTable(
+    list
+)  # By dataset.
 rest_lengths: SideTable[list[int]] = SideTable(list)  # By the loader.
 
 
@@ -238,6 +242,7 @@ def follow_passes(patch: Patch) -> None:
     """Declare the wrappers through which the trackers see. They run once for all such patches."""
     patch.wraps(_TORCH, "_BaseDataLoaderIter.__init__")(_make_iterator)
     patch.wraps(_TORCH, "_BaseDataLoaderIter._reset")(_start_workers)
+    patch.wraps("torch.utils.data._utils.fetch", "_IterableDatasetFetcher.__init__")(_open_stream)
     patch.wraps(_TORCH, "_BaseDataLoaderIter._next_index")(_next_indices)
     patch.wraps(_TORCH, "_BaseDataLoaderIter.__next__")(_next_batch)
 
@@ -262,6 +267,13 @@ def _start_workers(upstream: Upstream, self: Batches, loader: Loader, *a: Any, *
         track(loader)._begin(loader, self, lambda: upstream(self, loader, *a, **k))
     else:
         upstream(self, loader, *a, **k)
+
+
+def _open_stream(upstream: Upstream, self: object, dataset: object, *a: Any, **k: Any) -> None:
+    if waiting := _about_to_open.get(dataset):
+        waiting.pop()(lambda: upstream(self, dataset, *a, **k))
+    else:
+        upstream(self, dataset, *a, **k)
 
 
 def _next_indices(upstream: Upstream, self: Batches) -> Any:

@@ -1,8 +1,10 @@
 """Jobs with odd but valid habits. Those that are right without shimkit also run without."""
 
 import json
+import random
 
 import datasets
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -149,10 +151,15 @@ def test_a_shuffle_without_a_seed(first, then, tmp_path):
     assert sorted(before + after) == list(range(24))
 
 
-def test_a_stream_that_draws_its_order_as_the_iterator_is_made(tmp_path):
+@pytest.mark.parametrize(
+    "permute",
+    [torch.randperm, np.random.permutation, lambda rows: random.sample(range(rows), rows)],
+    ids=["torch", "numpy", "random"],
+)
+def test_a_stream_that_draws_its_order_as_the_iterator_is_made(permute, tmp_path):
     class Permuted(torch.utils.data.IterableDataset):
         def __iter__(self):
-            return iter([{"row": row} for row in torch.randperm(24).tolist()])
+            return iter([{"row": int(row)} for row in permute(24)])
 
     first = Launch(tmp_path, save_at=(16,))
     whole = rows_of(first, Permuted(), max_steps=30)
@@ -185,5 +192,6 @@ def test_steps_of_another_size_after_a_save_without_shimkit(
 def test_inspect_heeds_ignore_data_skip(tmp_path):
     first = Launch(tmp_path, save_at=(4,))
     whole = rows_of(first, table(24), ignore_data_skip=True)
-    assert inspect(first.path(4))["verdict"] == "starts over"
+    record = inspect(first.path(4))
+    assert (record["verdict"], "starts over unless" in record["said"]) == ("unproven", True)
     assert rows_of(Launch(tmp_path, first.path(4)), table(24), ignore_data_skip=True)[0] == whole[0]
