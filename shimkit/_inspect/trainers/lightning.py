@@ -79,7 +79,7 @@ def read_trainers(
         for each in checkpoint.positions
     ]
     was_cut = trained and not has_ended and epochs["processed"] == epochs["started"]
-    if was_cut and not saved.get(STOPPED):
+    if was_cut and STOPPED not in saved:
         text = (
             f"its epoch counts as done after {count(trained, 'batch')}. If the job was stopped "
             "there, a resume skips the rest of that epoch unless it sets max_steps."

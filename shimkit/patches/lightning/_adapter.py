@@ -5,6 +5,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +22,9 @@ from shimkit._streams.readers import streams_in
 from shimkit.patching import Upstream, is_applied, temporarily
 
 LAYOUT = "lightning-resume-layout"
-STOPPED = "shimkit_stopped"  # In the fit loop's state: the epoch that counts as done was cut short.
+# In the fit loop's state, if the epoch that counts as done was cut short. It holds the last
+# metrics: the epoch's end may monitor one that its rest does not log again.
+STOPPED = "shimkit_stopped"
 WAY_ROUND = "set SHIMKIT_DISABLE='lightning-*resume*' to resume as Lightning would"
 # Their saves are collectives, and more ranks than the first may write.
 _SHARDED = ("DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy")
@@ -91,6 +94,16 @@ def can_start_again(loader: Any) -> bool:
     if not is_plain(loader):
         return is_stateful(loader)
     return not reads_a_stream(loader) or streams_in(loader.dataset) == [loader.dataset]
+
+
+def measure_only(fetcher: Any) -> Any:
+    """Stand in for `iter(fetcher)`: give the loaders a length, but begin no pass."""
+    combined = fetcher.combined_loader
+    package = type(fetcher).__module__.removesuffix(".loops.fetchers")
+    modes = importlib.import_module(f"{package}.utilities.combined_loader")._SUPPORTED_MODES
+    combined._iterator = modes[combined._mode]["iterator"](combined.flattened, combined._limits)
+    fetcher.reset()
+    return fetcher
 
 
 def states_by_loader(fit_loop: Any, states: list[Any]) -> dict[int, int]:

@@ -21,11 +21,18 @@ from shimkit.patches.lightning._adapter import (
     can_start_again,
     entry_in,
     is_for_another_layout,
+    measure_only,
     states_by_loader,
     training_loaders,
 )
 from shimkit.patches.lightning._packages import TRAINER, wraps_in
-from shimkit.patches.lightning._stopped import Stop, outlines_of, stop_of
+from shimkit.patches.lightning._saved_data import (
+    DATA,
+    SavedData,
+    data_of,
+    epoch_to_ask_in,
+    outlines_of,
+)
 from shimkit.patching import Patch, Seen, Upstream, Window, is_applied, temporarily
 
 PATCH = Patch(
@@ -53,12 +60,14 @@ class _Restart:
     is_reopened: bool  # Upstream had run the hooks of this epoch's end.
     has_metrics: bool  # Those that were logged before the checkpoint.
     states_for_next_pass: list[Any]
+    is_reloaded: bool = False
 
 
 _restarts: WeakKeyDictionary[Any, _Restart] = WeakKeyDictionary()  # By the fit loop.
 _have_plain_positions: WeakSet[Any] = WeakSet()
 _were_stopped: WeakSet[Any] = WeakSet()  # In the middle of their last epoch.
-_stops: WeakKeyDictionary[Any, Stop] = WeakKeyDictionary()  # From a checkpoint.
+_stops: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()  # From a checkpoint.
+_saved_data: WeakKeyDictionary[Any, SavedData] = WeakKeyDictionary()
 
 
 @wraps_in(
@@ -74,17 +83,16 @@ def place_the_checkpoint(upstream: Upstream, self: Any) -> Any:
     if self not in _restarts:
         has_positions = self in _have_plain_positions and is_applied("lightning-resume-position")
         _have_plain_positions.discard(self)
-        stop = _stops.pop(self, None)
-        if stop and (stop["data"] != outlines_of(self) or _has_other_data(self, states)):
-            stop = None
-        goes_on = self.restarting or stop
+        metrics = _stops.pop(self, None)
+        was_stopped = metrics is not None and not _has_other_data(self, states, is_strict=True)
+        goes_on = self.restarting or was_stopped
         is_inside = goes_on and not self.epoch_loop.batch_progress.is_last_batch
         plain = [x for x in loaders if is_plain(x) and (is_inside or can_start_again(x))]
         if len(stateful) + len(plain) * has_positions < len(loaders):
             return upstream(self)
-        _restarts[self] = restart = _set_counters(self, states, stateful, bool(stop))
-        if stop:
-            self.trainer._logger_connector._callback_metrics.update(stop["metrics"])
+        _restarts[self] = restart = _set_counters(self, states, stateful, was_stopped)
+        if was_stopped:
+            self.trainer._logger_connector._callback_metrics.update(metrics)
         _set_sampler_epochs(self)
         is_dropped = restart.pass_is_over and not restart.states_for_next_pass
         if is_dropped and is_stateful(loaders[0]) and (epochs := self.epoch_progress.total.started):
@@ -100,14 +108,14 @@ def place_the_checkpoint(upstream: Upstream, self: Any) -> Any:
 
 @wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.setup_data")
 def load_the_data_of_the_epoch(upstream: Upstream, self: Any) -> Any:
-    """A job that reloads its data goes by `current_epoch`, which is not yet the one to train."""
     has_positions = self in _have_plain_positions or self._combined_loader_states_to_load
-    reloads = self.trainer.reload_dataloaders_every_n_epochs
-    if self in _restarts or not (reloads and has_positions):
+    if self in _restarts and self._should_reload_train_dl:
+        return _reload_before_the_next_pass(upstream, self, _restarts[self])
+    if self in _restarts or not (self.trainer.reload_dataloaders_every_n_epochs and has_positions):
         return upstream(self)
-    epochs = self.epoch_progress.current
-    epoch = epochs.processed - _reopens_its_epoch(self, self.restarting or self in _stops)
-    epoch -= epoch % reloads
+    epochs, earlier = self.epoch_progress.current, self._combined_loader
+    to_train = epochs.processed - _reopens_its_epoch(self, self.restarting or self in _stops)
+    epoch = epoch_to_ask_in(self, _saved_data.get(self), to_train)
 
     def ask_in_that_epoch(ask: Upstream) -> Any:
         completed, epochs.completed = epochs.completed, epoch
@@ -118,8 +126,32 @@ def load_the_data_of_the_epoch(upstream: Upstream, self: Any) -> Any:
 
     with temporarily(self._data_source, "dataloader", ask_in_that_epoch, once=True):
         result = upstream(self)
-    self._last_train_dl_reload_epoch = epoch
+    if self._combined_loader is not earlier:
+        self._last_train_dl_reload_epoch = epoch
     return result
+
+
+def _reload_before_the_next_pass(set_up: Upstream, fit_loop: Any, restart: _Restart) -> Any:
+    """A loader that is made anew inherits nothing, except through a stream that it shares."""
+
+    def heirs() -> list[Any]:
+        stateful = filter(is_stateful, training_loaders(fit_loop))
+        return [x.dataset if reads_a_stream(x) else x for x in stateful]
+
+    before, restart.is_reloaded = heirs(), True
+    result = set_up(fit_loop)
+    if list(map(id, heirs())) != list(map(id, before)):
+        restart.states_for_next_pass = []
+    return result
+
+
+@wraps_in(TRAINER, PATCH, "loops.fetchers", "_PrefetchDataFetcher.__iter__")
+def wait_for_the_hooks_of_the_epoch(upstream: Upstream, self: Any) -> Any:
+    """A pass begun now would be dropped, with the batch that it has fetched and its draws."""
+    for fit_loop, restart in _restarts.items():
+        if fit_loop._data_fetcher is self and restart.is_after_epoch and not restart.is_reloaded:
+            return measure_only(self)
+    return upstream(self)
 
 
 def _reopens_its_epoch(fit_loop: Any, goes_on: bool) -> bool:
@@ -149,6 +181,11 @@ def _set_counters(
     total = epochs.total
     is_reopened = _reopens_its_epoch(fit_loop, would_load or was_stopped)
     is_after_epoch = _has_ended(total) and not is_reopened
+    to_train = epochs.current.processed
+    is_made_anew = fit_loop.trainer.reload_dataloaders_every_n_epochs and (
+        is_after_epoch
+        and epoch_to_ask_in(fit_loop, _saved_data.get(fit_loop), to_train) == to_train
+    )
     for counts in (epochs.total, epochs.current):
         if is_after_epoch:
             counts.ready = counts.started = counts.completed = counts.processed
@@ -156,7 +193,8 @@ def _set_counters(
             counts.processed = counts.completed = counts.processed - 1
 
     pass_is_over = is_after_epoch or batches.is_last_batch
-    later = states if pass_is_over and _carries_over(fit_loop, stateful, states, would_load) else []
+    inherits = pass_is_over and (would_load or not is_made_anew)
+    later = states if inherits and _carries_over(fit_loop, stateful, states, would_load) else []
     if pass_is_over:
         fit_loop._combined_loader_states_to_load = []
     if is_after_epoch:
@@ -181,16 +219,22 @@ def _carries_over(fit_loop: Any, loaders: list[Any], states: list[Any], would_lo
         is_changed = is_for_another_layout(fit_loop.trainer, loader, entry_in(state))
         if is_changed or workers_in(state) != loader.num_workers:
             return False
-    if not would_load and _has_other_data(fit_loop, states):
+    has_streams = any(map(reads_a_stream, loaders))
+    if not would_load and _has_other_data(fit_loop, states, is_strict=has_streams):
         return False
-    if would_load or not any(map(reads_a_stream, loaders)):
+    if would_load or not has_streams:
         return True
     # A stream that limit_train_batches has cut short may go on where it was.
     is_cut_short = not any(state[FINISHED] for state in states)
     return is_cut_short and fit_loop.epoch_loop.batch_progress.is_last_batch
 
 
-def _has_other_data(fit_loop: Any, states: list[Any]) -> bool:
+def _has_other_data(fit_loop: Any, states: list[Any], *, is_strict: bool) -> bool:
+    if is_strict and (saved := _saved_data.get(fit_loop)):
+        if saved["outlines"] != outlines_of(fit_loop):
+            return True
+    elif is_strict and not any(map(entry_in, states)):  # Without shimkit, nothing tells.
+        return True
     loaders = training_loaders(fit_loop)
     pairs = ((loaders[i], states[n]) for i, n in states_by_loader(fit_loop, states).items())
     return not all(
@@ -213,6 +257,9 @@ def forget_the_last_restart(upstream: Upstream, self: Any, state_dict: Any) -> A
     _restarts.pop(self, None)
     _were_stopped.discard(self)
     _stops.pop(self, None)
+    _saved_data.pop(self, None)
+    if DATA in state_dict:
+        _saved_data[self] = state_dict[DATA]
     if STOPPED in state_dict and is_applied("lightning-resume-position"):
         _stops[self] = state_dict[STOPPED]
     (_have_plain_positions.add if KEY in state_dict else _have_plain_positions.discard)(self)
@@ -222,11 +269,14 @@ def forget_the_last_restart(upstream: Upstream, self: Any, state_dict: Any) -> A
 @wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.on_advance_end")
 def note_a_stop(upstream: Upstream, self: Any) -> Any:
     """Upstream counts an epoch as done although max_time or a callback has cut it short."""
-    has_positions = all(is_plain(x) or is_stateful(x) for x in training_loaders(self))
-    is_short = not self.epoch_loop._num_ready_batches_reached()
-    was_stopped = self.trainer.should_stop and has_positions and is_short
+    was_stopped = self.trainer.should_stop and not self.epoch_loop._num_ready_batches_reached()
     (_were_stopped.add if was_stopped else _were_stopped.discard)(self)
     return upstream(self)
+
+
+def _all_have_positions(fit_loop: Any) -> bool:
+    loaders = training_loaders(fit_loop)
+    return bool(loaders) and all(is_plain(x) or is_stateful(x) for x in loaders)
 
 
 @wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.on_advance_start")
@@ -248,10 +298,13 @@ def save_what_is_yet_to_be_loaded(upstream: Upstream, self: Any) -> Any:
     saved, restart = upstream(self), _restarts.get(self)
     if restart and restart.states_for_next_pass:
         saved["combined_loader"] = list(restart.states_for_next_pass)
-    total = self.epoch_progress.total
-    is_that_epoch = _has_ended(total) and total.ready == total.started
-    if self in _were_stopped and is_that_epoch and is_applied("lightning-resume-position"):
-        saved[STOPPED] = stop_of(self)
+    if not (_all_have_positions(self) and is_applied("lightning-resume-position")):
+        return saved
+    saved[DATA], total = data_of(self), self.epoch_progress.total
+    if self in _were_stopped and _has_ended(total) and total.ready == total.started:
+        # The public property may compute the metrics, which takes all ranks.
+        logged = self.trainer._logger_connector._callback_metrics
+        saved[STOPPED] = {name: x.detach() for name, x in logged.items() if hasattr(x, "detach")}
     return saved
 
 
@@ -284,6 +337,8 @@ def start_the_next_pass(upstream: Upstream, self: Any, data_fetcher: Any) -> Any
     if restart.is_after_epoch:
         # On newer releases, this would keep the iterator that was made before the epoch's hooks.
         fit_loop._resuming_from_checkpoint = False
+        for loader in filter(is_stateful, training_loaders(fit_loop)):
+            loader._initial_iter_for_state_dict = False  # As would this, after a hook has saved.
     return upstream(self, data_fetcher)
 
 

@@ -1,6 +1,7 @@
 """Resumes after `fit` has returned: to finish a stopped epoch, or to train on other data."""
 
 import contextlib
+import random
 
 import lightning
 import pytest
@@ -10,7 +11,7 @@ from lightning.pytorch.callbacks import (
     GradientAccumulationScheduler,
     ModelCheckpoint,
 )
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from support.inspection import inspect
@@ -131,12 +132,23 @@ def test_the_end_of_a_stopped_epoch_has_its_metrics_and_steps_its_schedulers_onc
     assert (rest.rows, rest.halving.last_epoch) == (ALL[20:] + ALL * 2, 3)
 
 
-def test_the_steps_that_remain_with_another_batch_size():
-    class Estimating(Recording):
-        def configure_optimizers(self):
-            self.estimate = self.trainer.estimated_stepping_batches
-            return super().configure_optimizers()
+class Estimating(Recording):
+    def configure_optimizers(self):
+        self.estimate = self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
 
+
+early_or_not = pytest.mark.parametrize("base", [Recording, Estimating])
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_stopped_epoch_is_finished_after_an_early_setup(kind):
+    first = fit_and_save(stopping(LOADERS[kind](), 4), max_epochs=2)
+    rest = fit_and_save(Estimating(LOADERS[kind]()), first.saved, max_epochs=2)
+    assert sorted(first.rows + rest.rows[:16]) == sorted(rest.rows[16:]) == ALL
+
+
+def test_the_steps_that_remain_with_another_batch_size():
     first = fit_and_save(stopping(DataLoader(ALL, 2), 4), max_epochs=2)
     rest = fit_and_save(Estimating(DataLoader(ALL, 4)), first.saved, max_epochs=2)
     assert (first.rows + rest.rows, rest.estimate) == (ALL * 2, rest.global_step)
@@ -158,6 +170,129 @@ def test_a_job_that_reloads_gets_the_data_of_each_epoch(epochs, stops, every, ki
 
     first = job(epochs, stops)
     assert first.rows + job(5, resume=first.saved).rows == job(5).rows
+
+
+EVERY_EPOCH = {"reload_dataloaders_every_n_epochs": 1}
+
+
+@either_way
+def test_a_finished_job_is_not_asked_for_more_data():
+    class OneFileAnEpoch(Recording):
+        def train_dataloader(self):
+            return DataLoader([[0], [1]][self.current_epoch])
+
+    first = fit_and_save(OneFileAnEpoch(None), max_epochs=2, **EVERY_EPOCH)
+    assert not fit(OneFileAnEpoch(None), first.saved, max_epochs=2, **EVERY_EPOCH).rows
+
+
+@either_way
+def test_a_next_stage_reloads_at_its_own_pace():
+    class Second(Recording):
+        def train_dataloader(self):
+            return DataLoader([(self.current_epoch - 3) // 2])
+
+    fit(Recording(DataLoader([9])), max_epochs=3).trainer.save_checkpoint("first.ckpt")
+    second = fit(Second(None), "first.ckpt", max_epochs=7, reload_dataloaders_every_n_epochs=2)
+    assert second.rows == [0, 0, 1, 1]
+
+
+@either_way
+@early_or_not
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_reload_comes_after_the_hook_that_picks_the_rows(epochs, base):
+    class Mining(base):
+        def on_train_start(self):
+            self.loader = DataLoader([10 * self.global_step])
+
+        on_train_epoch_end = on_train_start
+
+    first = fit_and_save(Mining(DataLoader([0])), max_epochs=epochs, **EVERY_EPOCH)
+    rest = fit(Mining(DataLoader([0])), first.saved, max_epochs=4, **EVERY_EPOCH)
+    assert first.rows + rest.rows == [0, 10, 20, 30]
+
+
+@pytest.mark.parametrize("saves_after_fit", [False, True])
+def test_a_loader_that_is_made_anew_keeps_its_own_seed(saves_after_fit):
+    class Seeding(Recording):
+        def train_dataloader(self):
+            generator = torch.Generator().manual_seed(self.current_epoch)
+            return StatefulDataLoader(ALL, 2, shuffle=True, generator=generator)
+
+    first = fit_and_save(Seeding(None), max_epochs=2, **EVERY_EPOCH)
+    if saves_after_fit:
+        first.trainer.save_checkpoint(first.saved)
+    rest = fit(Seeding(None), first.saved, max_epochs=4, **EVERY_EPOCH)
+    with switched(off=["all"]):
+        whole = fit(Seeding(None), max_epochs=4, **EVERY_EPOCH)
+        upstreams = fit(Seeding(None), first.saved, max_epochs=4, **EVERY_EPOCH)
+    assert rest.rows in (whole.rows[48:], upstreams.rows)
+    assert saves_after_fit or rest.rows == whole.rows[48:]
+
+
+class Cursor(IterableDataset):
+    """Goes on where it was, and turns its rows by the epoch."""
+
+    at = epoch = 0
+
+    def __iter__(self):
+        rows = ALL[self.epoch :] + ALL[: self.epoch]
+        while self.at < len(rows):
+            self.at += 1
+            yield rows[self.at - 1]
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+@early_or_not
+@pytest.mark.parametrize(("workers", "saves"), [(0, False), (0, True), (1, True)])
+def test_no_pass_is_begun_before_the_hooks_of_the_next_epoch(workers, saves, base):
+    class Turning(base):
+        def on_train_epoch_start(self):
+            if saves:
+                self.trainer.save_checkpoint("start.ckpt")
+            self.loader.dataset.epoch = self.current_epoch
+
+    def job(resume, epochs):
+        model = Turning(StatefulDataLoader(Cursor(), 2, num_workers=workers))
+        return fit_and_save(model, resume, max_epochs=epochs)
+
+    assert job(job(None, 1).saved, 2).rows == [*ALL[1:], 0]
+    assert not saves or job("start.ckpt", 2).rows == [*ALL[1:], 0]
+
+
+@early_or_not
+def test_a_job_that_restores_its_own_random_state_has_its_order(base):
+    class Shuffling(IterableDataset):
+        def __iter__(self):
+            return iter(random.sample(ALL, len(ALL)))
+
+    class Restoring(base):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["random"] = random.getstate()
+
+        def on_load_checkpoint(self, checkpoint):
+            random.setstate(checkpoint["random"])
+
+    def job(resume, epochs):
+        random.seed(0)
+        return fit_and_save(
+            Restoring(StatefulDataLoader(Shuffling(), 2)), resume, max_epochs=epochs
+        )
+
+    first = job(None, 1)
+    assert first.rows + job(first.saved, 3).rows == job(None, 3).rows
+
+
+@pytest.mark.parametrize("off", [[], ["all"]], ids=["saved with shimkit", "without"])
+def test_a_stream_of_another_class_inherits_no_position(off):
+    with switched(off=off):
+        first = fit_and_save(Recording(LOADERS["stateful"]()), max_epochs=1, limit_train_batches=3)
+    assert fit(Recording(StatefulDataLoader(Cursor(), 2)), first.saved, max_epochs=2).rows == ALL
 
 
 class Batches:
