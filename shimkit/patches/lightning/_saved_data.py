@@ -1,6 +1,7 @@
 """What a checkpoint says of the training data itself, beside the positions in it."""
 
 from typing import Any, TypedDict
+from weakref import WeakKeyDictionary
 
 from shimkit._loaders.protocols import reads_a_stream
 from shimkit._loaders.sampling import sampling_of
@@ -17,6 +18,9 @@ class SavedData(TypedDict):
     loaded_in: int  # The epoch in which the job was last asked for its loaders.
 
 
+in_checkpoint: WeakKeyDictionary[Any, SavedData] = WeakKeyDictionary()  # By the fit loop.
+
+
 def data_of(fit_loop: Any) -> SavedData:
     return SavedData(
         outlines=outlines_of(fit_loop),
@@ -25,8 +29,9 @@ def data_of(fit_loop: Any) -> SavedData:
     )
 
 
-def epoch_to_ask_in(fit_loop: Any, saved: SavedData | None, to_train: int) -> int:
+def epoch_to_ask_in(fit_loop: Any, to_train: int) -> int:
     """A job that reloads its loaders goes by `current_epoch`. Say which it should see first."""
+    saved = in_checkpoint.get(fit_loop)
     upstreams = min(int(fit_loop.epoch_progress.current.completed), to_train)
     if not (saved and saved["reloads_every"] == fit_loop.trainer.reload_dataloaders_every_n_epochs):
         return upstreams

@@ -5,33 +5,36 @@ and goes on. After, the next epoch starts as in any job: hooks first, then a new
 This patch sets the counters to say which, for fits whose loaders all have a position.
 """
 
-from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from shimkit._loaders.choosing import could_be_from, upstreams_position
+from shimkit._loaders.choosing import upstreams_position
 from shimkit._loaders.messages import Report
 from shimkit._loaders.position import KEY
 from shimkit._loaders.protocols import batch_size_of, is_plain, reads_a_stream
 from shimkit._loaders.sources import StateSource
-from shimkit._loaders.torchdata_state import FINISHED, is_stateful, workers_in
+from shimkit._loaders.torchdata_state import is_stateful
 from shimkit._loaders.tracker import track
 from shimkit.patches.lightning._adapter import (
     STOPPED,
     can_start_again,
-    entry_in,
-    is_for_another_layout,
     measure_only,
     states_by_loader,
     training_loaders,
 )
 from shimkit.patches.lightning._packages import TRAINER, wraps_in
+from shimkit.patches.lightning._restart import (
+    Restart,
+    has_ended,
+    has_other_data,
+    reopens_its_epoch,
+    set_counters,
+)
 from shimkit.patches.lightning._saved_data import (
     DATA,
-    SavedData,
     data_of,
     epoch_to_ask_in,
-    outlines_of,
+    in_checkpoint,
 )
 from shimkit.patching import Patch, Seen, Upstream, Window, is_applied, temporarily
 
@@ -51,23 +54,10 @@ PATCH = Patch(
 _GUARD = ("lightning-empty-shard",)
 
 
-@dataclass
-class _Restart:
-    is_after_epoch: bool
-    pass_is_over: bool  # Perhaps with the rest of the epoch still to come.
-    step_is_unfinished: bool  # Saved in on_train_batch_end, before any validation.
-    has_stepped: bool  # Saved after a step of this epoch.
-    is_reopened: bool  # Upstream had run the hooks of this epoch's end.
-    has_metrics: bool  # Those that were logged before the checkpoint.
-    states_for_next_pass: list[Any]
-    is_reloaded: bool = False
-
-
-_restarts: WeakKeyDictionary[Any, _Restart] = WeakKeyDictionary()  # By the fit loop.
+_restarts: WeakKeyDictionary[Any, Restart] = WeakKeyDictionary()  # By the fit loop.
 _have_plain_positions: WeakSet[Any] = WeakSet()
 _were_stopped: WeakSet[Any] = WeakSet()  # In the middle of their last epoch.
 _stops: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()  # From a checkpoint.
-_saved_data: WeakKeyDictionary[Any, SavedData] = WeakKeyDictionary()
 
 
 @wraps_in(
@@ -84,13 +74,13 @@ def place_the_checkpoint(upstream: Upstream, self: Any) -> Any:
         has_positions = self in _have_plain_positions and is_applied("lightning-resume-position")
         _have_plain_positions.discard(self)
         metrics = _stops.pop(self, None)
-        was_stopped = metrics is not None and not _has_other_data(self, states, is_strict=True)
+        was_stopped = metrics is not None and not has_other_data(self, states, is_strict=True)
         goes_on = self.restarting or was_stopped
         is_inside = goes_on and not self.epoch_loop.batch_progress.is_last_batch
         plain = [x for x in loaders if is_plain(x) and (is_inside or can_start_again(x))]
         if len(stateful) + len(plain) * has_positions < len(loaders):
             return upstream(self)
-        _restarts[self] = restart = _set_counters(self, states, stateful, was_stopped)
+        _restarts[self] = restart = set_counters(self, states, stateful, was_stopped)
         if was_stopped:
             self.trainer._logger_connector._callback_metrics.update(metrics)
         _set_sampler_epochs(self)
@@ -114,8 +104,8 @@ def load_the_data_of_the_epoch(upstream: Upstream, self: Any) -> Any:
     if self in _restarts or not (self.trainer.reload_dataloaders_every_n_epochs and has_positions):
         return upstream(self)
     epochs, earlier = self.epoch_progress.current, self._combined_loader
-    to_train = epochs.processed - _reopens_its_epoch(self, self.restarting or self in _stops)
-    epoch = epoch_to_ask_in(self, _saved_data.get(self), to_train)
+    to_train = epochs.processed - reopens_its_epoch(self, self.restarting or self in _stops)
+    epoch = epoch_to_ask_in(self, to_train)
 
     def ask_in_that_epoch(ask: Upstream) -> Any:
         completed, epochs.completed = epochs.completed, epoch
@@ -131,7 +121,7 @@ def load_the_data_of_the_epoch(upstream: Upstream, self: Any) -> Any:
     return result
 
 
-def _reload_before_the_next_pass(set_up: Upstream, fit_loop: Any, restart: _Restart) -> Any:
+def _reload_before_the_next_pass(set_up: Upstream, fit_loop: Any, restart: Restart) -> Any:
     """A loader that is made anew inherits nothing, except through a stream that it shares."""
 
     def heirs() -> list[Any]:
@@ -154,96 +144,6 @@ def wait_for_the_hooks_of_the_epoch(upstream: Upstream, self: Any) -> Any:
     return upstream(self)
 
 
-def _reopens_its_epoch(fit_loop: Any, goes_on: bool) -> bool:
-    """Upstream also ends an epoch where it merely stops."""
-    total, is_last = fit_loop.epoch_progress.total, fit_loop.epoch_loop.batch_progress.is_last_batch
-    return goes_on and _has_ended(total) and not (is_last or total.ready > total.started)
-
-
-def _has_ended(epochs: Any) -> bool:
-    return bool(epochs.processed > epochs.completed or epochs.processed == epochs.started > 0)
-
-
-def _set_counters(
-    fit_loop: Any, states: list[Any], stateful: list[Any], was_stopped: bool
-) -> _Restart:
-    epochs, batches = fit_loop.epoch_progress, fit_loop.epoch_loop.batch_progress
-    would_load = fit_loop.restarting
-    step_is_unfinished = batches.current.processed > batches.current.completed
-    if batches.current.ready > batches.current.processed:  # That batch will be read again.
-        batches.total.reset_on_restart()
-        batches.current.reset_on_restart()
-        batches.is_last_batch = False
-        fit_loop.epoch_loop._batches_that_stepped -= batches.current.completed > 0
-    elif step_is_unfinished:
-        batches.increment_completed()
-
-    total = epochs.total
-    is_reopened = _reopens_its_epoch(fit_loop, would_load or was_stopped)
-    is_after_epoch = _has_ended(total) and not is_reopened
-    to_train = epochs.current.processed
-    is_made_anew = fit_loop.trainer.reload_dataloaders_every_n_epochs and (
-        is_after_epoch
-        and epoch_to_ask_in(fit_loop, _saved_data.get(fit_loop), to_train) == to_train
-    )
-    for counts in (epochs.total, epochs.current):
-        if is_after_epoch:
-            counts.ready = counts.started = counts.completed = counts.processed
-        elif is_reopened:
-            counts.processed = counts.completed = counts.processed - 1
-
-    pass_is_over = is_after_epoch or batches.is_last_batch
-    inherits = pass_is_over and (would_load or not is_made_anew)
-    later = states if inherits and _carries_over(fit_loop, stateful, states, would_load) else []
-    if pass_is_over:
-        fit_loop._combined_loader_states_to_load = []
-    if is_after_epoch:
-        fit_loop._restarting = fit_loop.epoch_loop.restarting = False
-    elif total.ready:
-        fit_loop._restarting = fit_loop.epoch_loop.restarting = True
-    has_stepped = not is_after_epoch and batches.current.completed > 0
-    return _Restart(
-        is_after_epoch,
-        pass_is_over,
-        step_is_unfinished,
-        has_stepped,
-        is_reopened,
-        has_metrics=was_stopped,
-        states_for_next_pass=later,
-    )
-
-
-def _carries_over(fit_loop: Any, loaders: list[Any], states: list[Any], would_load: bool) -> bool:
-    """Say whether to load the states of a pass that is over, for what the next one inherits."""
-    for loader, state in zip(loaders, states, strict=True):
-        is_changed = is_for_another_layout(fit_loop.trainer, loader, entry_in(state))
-        if is_changed or workers_in(state) != loader.num_workers:
-            return False
-    has_streams = any(map(reads_a_stream, loaders))
-    if not would_load and _has_other_data(fit_loop, states, is_strict=has_streams):
-        return False
-    if would_load or not has_streams:
-        return True
-    # A stream that limit_train_batches has cut short may go on where it was.
-    is_cut_short = not any(state[FINISHED] for state in states)
-    return is_cut_short and fit_loop.epoch_loop.batch_progress.is_last_batch
-
-
-def _has_other_data(fit_loop: Any, states: list[Any], *, is_strict: bool) -> bool:
-    if is_strict and (saved := _saved_data.get(fit_loop)):
-        if saved["outlines"] != outlines_of(fit_loop):
-            return True
-    elif is_strict and not any(map(entry_in, states)):  # Without shimkit, nothing tells.
-        return True
-    loaders = training_loaders(fit_loop)
-    pairs = ((loaders[i], states[n]) for i, n in states_by_loader(fit_loop, states).items())
-    return not all(
-        is_for_another_layout(fit_loop.trainer, loader, entry_in(state))
-        or could_be_from(state, loader, entry_in(state))
-        for loader, state in pairs
-    )
-
-
 def _set_sampler_epochs(fit_loop: Any) -> None:
     """Upstream does this too, but only after the resumed pass has drawn its order."""
     for loader in fit_loop._combined_loader.flattened:
@@ -257,9 +157,9 @@ def forget_the_last_restart(upstream: Upstream, self: Any, state_dict: Any) -> A
     _restarts.pop(self, None)
     _were_stopped.discard(self)
     _stops.pop(self, None)
-    _saved_data.pop(self, None)
+    in_checkpoint.pop(self, None)
     if DATA in state_dict:
-        _saved_data[self] = state_dict[DATA]
+        in_checkpoint[self] = state_dict[DATA]
     if STOPPED in state_dict and is_applied("lightning-resume-position"):
         _stops[self] = state_dict[STOPPED]
     (_have_plain_positions.add if KEY in state_dict else _have_plain_positions.discard)(self)
@@ -301,7 +201,7 @@ def save_what_is_yet_to_be_loaded(upstream: Upstream, self: Any) -> Any:
     if not (_all_have_positions(self) and is_applied("lightning-resume-position")):
         return saved
     saved[DATA], total = data_of(self), self.epoch_progress.total
-    if self in _were_stopped and _has_ended(total) and total.ready == total.started:
+    if self in _were_stopped and has_ended(total) and total.ready == total.started:
         # The public property may compute the metrics, which takes all ranks.
         logged = self.trainer._logger_connector._callback_metrics
         saved[STOPPED] = {name: x.detach() for name, x in logged.items() if hasattr(x, "detach")}
@@ -355,7 +255,7 @@ def leave_states_with_their_loaders(
     return upstream(self, *args, **kwargs)
 
 
-def _end_the_saved_passes(fit_loop: Any, restart: _Restart) -> None:
+def _end_the_saved_passes(fit_loop: Any, restart: Restart) -> None:
     sources = [track(loader).source for loader in training_loaders(fit_loop)]
     if restart.states_for_next_pass:
         fit_loop._combined_loader_states_to_load = restart.states_for_next_pass
@@ -367,7 +267,7 @@ def _end_the_saved_passes(fit_loop: Any, restart: _Restart) -> None:
             source.end_pass(loader)
 
 
-def _go_on_inside_the_epoch(fit_loop: Any, restart: _Restart) -> None:
+def _go_on_inside_the_epoch(fit_loop: Any, restart: Restart) -> None:
     """Older releases count the epoch as begun a second time, and step its schedulers twice."""
     for counts in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
         counts.ready = counts.started = counts.processed + 1

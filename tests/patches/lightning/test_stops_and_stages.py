@@ -222,11 +222,7 @@ def test_a_loader_that_is_made_anew_keeps_its_own_seed(saves_after_fit):
     if saves_after_fit:
         first.trainer.save_checkpoint(first.saved)
     rest = fit(Seeding(None), first.saved, max_epochs=4, **EVERY_EPOCH)
-    with switched(off=["all"]):
-        whole = fit(Seeding(None), max_epochs=4, **EVERY_EPOCH)
-        upstreams = fit(Seeding(None), first.saved, max_epochs=4, **EVERY_EPOCH)
-    assert rest.rows in (whole.rows[48:], upstreams.rows)
-    assert saves_after_fit or rest.rows == whole.rows[48:]
+    assert first.rows + rest.rows == fit(Seeding(None), max_epochs=4, **EVERY_EPOCH).rows
 
 
 class Cursor(IterableDataset):
