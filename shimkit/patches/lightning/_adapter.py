@@ -5,12 +5,12 @@
 
 import contextlib
 import functools
-import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from shimkit._loaders.exchange import Entries, Mailbox, from_all_ranks, merge
 from shimkit._loaders.formats import read_entry
+from shimkit._loaders.order import Draws
 from shimkit._loaders.position import KEY, Entry, Layout, Place
 from shimkit._loaders.protocols import Loader, batch_size_of, is_plain, reads_a_stream
 from shimkit._loaders.resharing import needs_resharing
@@ -96,14 +96,22 @@ def can_start_again(loader: Any) -> bool:
     return not reads_a_stream(loader) or streams_in(loader.dataset) == [loader.dataset]
 
 
-def measure_only(fetcher: Any) -> Any:
-    """Stand in for `iter(fetcher)`: give the loaders a length, but begin no pass."""
-    combined = fetcher.combined_loader
-    package = type(fetcher).__module__.removesuffix(".loops.fetchers")
-    modes = importlib.import_module(f"{package}.utilities.combined_loader")._SUPPORTED_MODES
-    combined._iterator = modes[combined._mode]["iterator"](combined.flattened, combined._limits)
-    fetcher.reset()
-    return fetcher
+def over_own_streams(loaders: list[Any]) -> list[Any]:
+    """Return the stateful loaders whose dataset is a stream of the job's own class."""
+    streaming = (x for x in loaders if is_stateful(x) and reads_a_stream(x))
+    return [x for x in streaming if streams_in(x.dataset) != [x.dataset]]
+
+
+def begin_a_pass_to_drop(begin: Upstream, fetcher: Any) -> Any:
+    """Such a stream may go on where it was, or draw as it is opened. Let it lose nothing."""
+    if not (loaders := over_own_streams(fetcher.combined_loader.flattened)):
+        return begin(fetcher)
+    with contextlib.ExitStack() as stack:
+        for loader in loaders:
+            stack.enter_context(Draws(loader).undone())
+        stack.callback(setattr, fetcher, "prefetch_batches", fetcher.prefetch_batches)
+        fetcher.prefetch_batches = 0
+        return begin(fetcher)
 
 
 def states_by_loader(fit_loop: Any, states: list[Any]) -> dict[int, int]:

@@ -1,5 +1,6 @@
 """What a checkpoint says of the training data itself, beside the positions in it."""
 
+import contextlib
 from typing import Any, TypedDict
 from weakref import WeakKeyDictionary
 
@@ -49,7 +50,9 @@ def _outline_of(loader: Any) -> str:
     parts: list[object] = [type(loader).__name__, type(dataset).__name__]
     for stream in streams_in(dataset):
         pipeline = stream._ex_iterable
-        parts += [pipeline.num_shards, *(type(step).__name__ for step in steps(pipeline))]
+        parts += [type(step).__name__ for step in steps(pipeline)]
+        with contextlib.suppress(NotImplementedError):  # A source of the job's own need not say.
+            parts.append(pipeline.num_shards)
     if dataset is not None and not reads_a_stream(loader) and (sampling := sampling_of(loader)):
         parts.append(sampling["rows"])
     return " ".join(map(str, parts))

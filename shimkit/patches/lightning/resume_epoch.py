@@ -17,8 +17,9 @@ from shimkit._loaders.torchdata_state import is_stateful
 from shimkit._loaders.tracker import track
 from shimkit.patches.lightning._adapter import (
     STOPPED,
+    begin_a_pass_to_drop,
     can_start_again,
-    measure_only,
+    over_own_streams,
     states_by_loader,
     training_loaders,
 )
@@ -137,10 +138,9 @@ def _reload_before_the_next_pass(set_up: Upstream, fit_loop: Any, restart: Resta
 
 @wraps_in(TRAINER, PATCH, "loops.fetchers", "_PrefetchDataFetcher.__iter__")
 def wait_for_the_hooks_of_the_epoch(upstream: Upstream, self: Any) -> Any:
-    """A pass begun now would be dropped, with the batch that it has fetched and its draws."""
     for fit_loop, restart in _restarts.items():
         if fit_loop._data_fetcher is self and restart.is_after_epoch and not restart.is_reloaded:
-            return measure_only(self)
+            return begin_a_pass_to_drop(upstream, self)
     return upstream(self)
 
 
@@ -237,8 +237,11 @@ def start_the_next_pass(upstream: Upstream, self: Any, data_fetcher: Any) -> Any
     if restart.is_after_epoch:
         # On newer releases, this would keep the iterator that was made before the epoch's hooks.
         fit_loop._resuming_from_checkpoint = False
-        for loader in filter(is_stateful, training_loaders(fit_loop)):
-            loader._initial_iter_for_state_dict = False  # As would this, after a hook has saved.
+        loaders = [] if restart.is_reloaded else over_own_streams(training_loaders(fit_loop))
+        for loader in loaders:
+            loader._iterator = None  # Persistent workers have read ahead.
+        if loaders and not self.trainer.current_epoch:  # A hook has reset it.
+            iter(data_fetcher)
     return upstream(self, data_fetcher)
 
 

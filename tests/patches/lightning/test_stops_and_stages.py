@@ -3,6 +3,7 @@
 import contextlib
 import random
 
+import datasets
 import lightning
 import pytest
 import torch
@@ -108,7 +109,7 @@ def test_the_rest_of_an_epoch_has_the_hooks_of_its_start(stops, max_steps, saves
 
 
 def test_the_end_of_a_stopped_epoch_has_its_metrics_and_steps_its_schedulers_once():
-    class Validating(Stops):
+    class Scoring(Stops):
         stops = (10,)  # After the epoch's last validation.
 
         def val_dataloader(self):
@@ -125,7 +126,7 @@ def test_the_end_of_a_stopped_epoch_has_its_metrics_and_steps_its_schedulers_onc
 
     def job(resume=None):
         watching = [EarlyStopping("score", patience=9, check_on_train_epoch_end=True)]
-        model = Validating(DataLoader(ALL, 2))
+        model = Scoring(DataLoader(ALL, 2))
         return fit_and_save(model, resume, watching, max_epochs=3, val_check_interval=5)
 
     rest = job(job().saved)
@@ -259,6 +260,69 @@ def test_no_pass_is_begun_before_the_hooks_of_the_next_epoch(workers, saves, bas
 
     assert job(job(None, 1).saved, 2).rows == [*ALL[1:], 0]
     assert not saves or job("start.ckpt", 2).rows == [*ALL[1:], 0]
+
+
+@early_or_not
+def test_persistent_workers_lose_nothing_to_the_pass_that_is_dropped(base):
+    def job(resume, epochs):
+        loader = StatefulDataLoader(Cursor(), 2, num_workers=1, persistent_workers=True)
+        return fit_and_save(base(loader), resume, max_epochs=epochs)
+
+    assert job(job(None, 1).saved, 3).rows == ALL * 2
+
+
+class Validating:
+    validations = 0
+
+    def val_dataloader(self):
+        return DataLoader([0])
+
+    def validation_step(self, batch):
+        self.validations += 1
+
+
+@either_way
+@early_or_not
+def test_a_sampler_that_learns_its_length_in_the_pass_has_its_validations(base):
+    class Packing:
+        length = 4  # An upper bound.
+
+        def __len__(self):
+            return self.length
+
+        def __iter__(self):
+            self.length = 3
+            return iter([[0], [1], [2]])
+
+    def job(resume, epochs):
+        model = type("Job", (Validating, base), {})(DataLoader(ALL, batch_sampler=Packing()))
+        return fit_and_save(model, resume, max_epochs=epochs)
+
+    assert job(job(None, 1).saved, 3).validations == 2
+
+
+@pytest.mark.parametrize("rows", [ALL, Cursor()], ids=["table", "stream"])
+def test_a_next_stage_may_count_its_epochs_from_zero(rows):
+    class Counting(Validating, Recording):
+        def on_train_start(self):
+            self.trainer.fit_loop.epoch_progress.reset()
+
+    first = fit_and_save(Recording(StatefulDataLoader(rows, 2)), max_epochs=1)
+    second = fit_and_save(Counting(StatefulDataLoader(rows, 2)), first.saved, max_epochs=2)
+    assert (second.rows, second.validations) == (ALL * 2, 2)
+
+
+@either_way
+def test_a_stream_that_does_not_know_its_shards_is_saved():
+    class Source(datasets.iterable_dataset._BaseExamplesIterable):
+        def __iter__(self):
+            return ((row, {"i": row}) for row in ALL)
+
+        def _init_state_dict(self):
+            return {}
+
+    loader = DataLoader(datasets.IterableDataset(Source()), 2, collate_fn=rows_as_a_tensor)
+    assert fit_and_save(Recording(loader), max_epochs=1).rows == ALL
 
 
 @early_or_not
