@@ -132,7 +132,7 @@ def test_a_checkpoint_finishes_its_epoch_as_it_was_saved(dispatch, shards):
         config = DataLoaderConfiguration(dispatch_batches=dispatch)
         stream = split(source("generator", shards, rows=48 // shards), rank)
         loader = Accelerator(cpu=True, dataloader_config=config).prepare(DataLoader(stream))
-        return loader.dataset
+        return getattr(loader.dataset, "dataset", loader.dataset)  # Older releases wrap it.
 
     def resume(rank):
         for off in (["accelerate-split-twice"], []):
