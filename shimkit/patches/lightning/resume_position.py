@@ -112,8 +112,11 @@ def _positions(fit_loop: Any, states: dict[int, Any]) -> dict[int, Position]:
         ahead = max(len(fetcher.batches), fetcher.fetched - batches.current.processed)
     iterators = getattr(getattr(fit_loop._combined_loader, "_iterator", None), "iterators", [])
     positions, earlier = {}, _fits[fit_loop].last_positions or {}
-    for index, loader in enumerate(training_loaders(fit_loop)):
-        if index not in states and not is_plain(loader):
+    loaders = training_loaders(fit_loop)
+    # Their batches may belong together. If one iterable starts over, so must the plain loaders.
+    all_go_on = all(is_plain(x) or hasattr(x, "state_dict") for x in loaders)
+    for index, loader in enumerate(loaders):
+        if index not in states and not (is_plain(loader) and all_go_on):
             continue
         tracker, state = track(loader), states.get(index)
         if fetcher is None and index in earlier:

@@ -360,6 +360,21 @@ class Batches:
         return iter(torch.arange(100, 106).split(2))
 
 
+@either_way
+def test_a_loader_stays_in_step_with_an_iterable_that_starts_over():
+    class Labels:
+        def __iter__(self):
+            return iter(torch.tensor(ALL).split(2))
+
+    class Paired(Recording):
+        def training_step(self, batch):
+            return super().training_step(batch["inputs"] - batch["labels"])
+
+    for resume in (None, "saved.ckpt"):
+        model = fit(Paired({"inputs": DataLoader(ALL, 2), "labels": Labels()}), resume)
+        assert set(model.rows) == {0}
+
+
 FIRST_STAGES = {
     "plain": LOADERS["table"],
     "shuffled": lambda: StatefulDataLoader(ALL, 2, shuffle=True),
