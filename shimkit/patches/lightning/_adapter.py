@@ -89,17 +89,24 @@ def training_loaders(fit_loop: Any) -> list[Any]:
     return [] if combined is None else combined.flattened
 
 
+def can_have_a_position(loader: Any) -> bool:
+    return is_plain(loader) or is_stateful(loader)
+
+
+def _reads_an_own_stream(loader: Any) -> bool:
+    return reads_a_stream(loader) and streams_in(loader.dataset) != [loader.dataset]
+
+
 def can_start_again(loader: Any) -> bool:
     """Say whether a pass can be dropped for a new one. Some datasets go on where they were."""
     if not is_plain(loader):
         return is_stateful(loader)
-    return not reads_a_stream(loader) or streams_in(loader.dataset) == [loader.dataset]
+    return not _reads_an_own_stream(loader)
 
 
 def over_own_streams(loaders: list[Any]) -> list[Any]:
     """Return the stateful loaders whose dataset is a stream of the job's own class."""
-    streaming = (x for x in loaders if is_stateful(x) and reads_a_stream(x))
-    return [x for x in streaming if streams_in(x.dataset) != [x.dataset]]
+    return [x for x in loaders if is_stateful(x) and _reads_an_own_stream(x)]
 
 
 def begin_a_pass_to_drop(begin: Upstream, fetcher: Any) -> Any:

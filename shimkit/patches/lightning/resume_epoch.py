@@ -18,6 +18,7 @@ from shimkit._loaders.tracker import track
 from shimkit.patches.lightning._adapter import (
     STOPPED,
     begin_a_pass_to_drop,
+    can_have_a_position,
     can_start_again,
     over_own_streams,
     states_by_loader,
@@ -176,7 +177,7 @@ def note_a_stop(upstream: Upstream, self: Any) -> Any:
 
 def _all_have_positions(fit_loop: Any) -> bool:
     loaders = training_loaders(fit_loop)
-    return bool(loaders) and all(is_plain(x) or is_stateful(x) for x in loaders)
+    return bool(loaders) and all(map(can_have_a_position, loaders))
 
 
 @wraps_in(TRAINER, PATCH, "loops.fit_loop", "_FitLoop.on_advance_start")

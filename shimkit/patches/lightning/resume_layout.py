@@ -10,12 +10,16 @@ from typing import Any
 
 from shimkit._loaders.formats import read_entry
 from shimkit._loaders.position import KEY, Entry, Layout, layout_for, layout_in, positions_in
-from shimkit._loaders.protocols import is_plain
 from shimkit._loaders.resharing import batches_left
-from shimkit._loaders.torchdata_state import is_stateful
 from shimkit._loaders.tracker import track
 from shimkit._streams.side_table import SideTable
-from shimkit.patches.lightning._adapter import STOPPED, WAY_ROUND, place_of, training_loaders
+from shimkit.patches.lightning._adapter import (
+    STOPPED,
+    WAY_ROUND,
+    can_have_a_position,
+    place_of,
+    training_loaders,
+)
 from shimkit.patches.lightning._packages import TRAINER, wraps_in
 from shimkit.patching import Patch, Seen, Upstream, Window
 
@@ -72,7 +76,7 @@ def note_the_layout(upstream: Upstream, self: Any, state_dict: Any) -> Any:
 )
 def count_in_the_new_batches(upstream: Upstream, self: Any) -> Any:
     result, loaders = upstream(self), training_loaders(self)
-    if loaders and (is_plain(loaders[0]) or is_stateful(loaders[0])):
+    if loaders and can_have_a_position(loaders[0]):
         layout = place_of(self.trainer, loaders[0]).layout
         _first_steps[self][:] = _first_steps[self] or [_rows(layout) * layout.accumulation]
         track(loaders[0]).extras[_FIRST_STEP] = _first_steps[self][0]
@@ -91,7 +95,7 @@ def count_in_the_new_batches(upstream: Upstream, self: Any) -> Any:
 def _has_other_steps(fit_loop: Any, entry: Entry) -> bool:
     """Say whether any step so far was of another size than the next will be."""
     loader = training_loaders(fit_loop)[0]
-    if not (is_plain(loader) or is_stateful(loader)):  # A job's next stage may bring any iterable.
+    if not can_have_a_position(loader):  # A job's next stage may bring any iterable.
         return False
     place = place_of(fit_loop.trainer, loader)
     then, now, extras = layout_for(entry, place), place.layout, positions_in(entry)[0].extras

@@ -9,12 +9,16 @@ from weakref import WeakKeyDictionary
 
 from shimkit._loaders.formats import read_entry
 from shimkit._loaders.position import KEY, positions_in
-from shimkit._loaders.protocols import is_plain
-from shimkit._loaders.torchdata_state import is_loader_state, is_stateful
+from shimkit._loaders.torchdata_state import is_loader_state
 from shimkit._loaders.tracker import track
 from shimkit._state.random_state import capture_random_state, restore_random_state
 from shimkit._streams.pipeline import State
-from shimkit.patches.lightning._adapter import WAY_ROUND, loaders_in, training_loaders
+from shimkit.patches.lightning._adapter import (
+    WAY_ROUND,
+    can_have_a_position,
+    loaders_in,
+    training_loaders,
+)
 from shimkit.patches.lightning._packages import FABRIC, TRAINER, wraps_in
 from shimkit.patching import Patch, Seen, Upstream, Window
 
@@ -53,7 +57,7 @@ def _restore(trainer: Any) -> None:
     outside=("lightning-resume-position",),
 )
 def save_random_state(upstream: Upstream, self: Any) -> Any:
-    loaders = [x for x in training_loaders(self) if is_plain(x) or is_stateful(x)]
+    loaders = [x for x in training_loaders(self) if can_have_a_position(x)]
     _add_to_positions(loaders, self.trainer)
     return upstream(self)
 
