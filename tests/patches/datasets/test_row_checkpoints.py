@@ -119,6 +119,7 @@ def test_an_old_checkpoint_of_a_reseeded_shuffle_warns_from_epoch_two_on(epoch, 
         _, state = read(case.build(), 3)
     with new_warnings() as warned:
         read(case.build(), None, state)
+    assert len(warned) == warnings + 1
     assert sum("datasets-later-epochs" in message for message in warned) == warnings
     assert sum("in the buffer are skipped" in message for message in warned) == 1
 
